@@ -1,0 +1,3 @@
+# 300 short texts on four topics, model-written and model-labelled.
+path: ${packaged:data/demo}
+max_length: 64

@@ -1,0 +1,1 @@
+# One device: a GPU if there is one, else the CPU.

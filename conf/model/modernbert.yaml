@@ -1,0 +1,1 @@
+name: answerdotai/ModernBERT-base

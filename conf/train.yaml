@@ -1,0 +1,22 @@
+defaults:
+  - train_schema
+  - command
+  - _self_
+  - data: demo
+  - model: bert
+  - trainer: default
+  - hardware: single
+  - profiler: none
+  - experiment: null
+
+hydra:
+  run:
+    dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}
+  sweep:
+    dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}-sweep
+  help:
+    header: |
+      train fine-tunes a model; inspect_data shows what it would read. For example:
+        python -m experiments.train data=imdb model=bert
+        python -m experiments.inspect_data data=table data.path=reviews.csv data.text=review data.label=stars
+        python -m experiments.train resume=outputs/DATE/TIME

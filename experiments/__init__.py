@@ -1,0 +1,1 @@
+"""hydratune's commands. Each is a Hydra entry point: config in, one call out."""

@@ -1,0 +1,23 @@
+"""Fine-tune a model: `python -m experiments.train data=imdb model=bert`."""
+
+from hydratune import cli
+from hydratune.config.schema import Config
+
+
+def job(config: Config) -> float:
+    """Return the best validation score, which is what a sweeper optimises."""
+    config = cli.training_settings(config)
+    from hydratune.run import train  # only now, so that a slip in the settings never waits for torch
+
+    result = train(config, cli.output_folder())
+    if result["status"] == "interrupted":
+        raise KeyboardInterrupt
+    return result["valid"][result["metric"]]
+
+
+def main() -> None:
+    cli.run_command("train", job)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,55 @@
+"""Losses as sums. The step divides once by its count of targets, so how a batch is cut cannot change the update."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from hydratune.backends.pytorch.devices import to_device
+from hydratune.data.tokens import Tokens
+from hydratune.strategy import Objective
+
+CPU_BLOCK_LOGITS = 1 << 20  # what stays in the cache between passes
+GPU_BLOCK_LOGITS = 1 << 27
+
+
+def summed_loss(logits: Tensor, rows: Tokens, objective: Objective) -> Tensor:
+    if rows.targets is None:
+        return token_losses(logits, rows).sum()
+    targets, smoothing = to_device(rows.targets, logits.device), objective.label_smoothing
+    weights = None if objective.class_weights is None else to_device(objective.class_weights, logits.device)
+    if objective.task == "regression":
+        return functional.mse_loss(logits[:, 0], targets, reduction="sum")
+    if objective.task == "multilabel":
+        soft = targets * (1 - smoothing) + smoothing / 2
+        return functional.binary_cross_entropy_with_logits(logits, soft, pos_weight=weights) * len(rows)
+    return functional.cross_entropy(logits, targets, weights, reduction="sum", label_smoothing=smoothing)
+
+
+def token_losses(logits_RV: Tensor, rows: Tokens) -> Tensor:
+    """The cross-entropy of each scored token. Its backward pass uses up the logits."""
+    return _CrossEntropy.apply(logits_RV, to_device(rows.ids[rows.marks > 0].astype(np.int64), logits_RV.device))
+
+
+class _CrossEntropy(torch.autograd.Function):
+    """In fp32, a block of rows at a time. The logits are a step's largest tensor, and this never copies them."""
+
+    @staticmethod
+    def forward(ctx: Any, logits_RV: Tensor, targets_R: Tensor) -> Tensor:
+        size = max((CPU_BLOCK_LOGITS if logits_RV.is_cpu else GPU_BLOCK_LOGITS) // logits_RV.shape[1], 1)
+        losses = []
+        for block_RV, target_R1 in zip(logits_RV.split(size), targets_R[:, None].split(size), strict=True):
+            log_p_RV = block_RV.float().log_softmax(1)
+            log_p_R1 = log_p_RV.gather(1, target_R1)
+            losses.append(-log_p_R1[:, 0])
+            if ctx.needs_input_grad[0]:  # the gradient is softmax minus one-hot
+                block_RV.copy_(log_p_RV.exp_().scatter_(1, target_R1, log_p_R1.expm1()))
+        ctx.gradient_RV = logits_RV.detach()
+        return torch.cat(losses)
+
+    @staticmethod
+    def backward(ctx: Any, grad_R: Tensor) -> tuple[Tensor, None]:
+        gradient_RV, ctx.gradient_RV = ctx.gradient_RV, None
+        return gradient_RV.mul_(grad_R[:, None].to(gradient_RV.dtype)), None

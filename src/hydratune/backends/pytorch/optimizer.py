@@ -1,0 +1,93 @@
+"""AdamW with clipping and fp16's loss scaling folded into one fused pass that never waits for the device."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+from torch.optim.adamw import adamw
+
+from hydratune.config.schema import TrainerConfig
+
+BETAS, EPSILON = (0.9, 0.999), 1e-8
+FIRST_LOSS_SCALE, GROWTH_INTERVAL = 2.0**16, 2000
+
+
+class AdamW:
+    def __init__(self, parameters: Mapping[str, Tensor], trainer: TrainerConfig, scales_loss: bool) -> None:
+        self.parameters, self.trainer, self.scales_loss = parameters, trainer, scales_loss
+        device = next(iter(parameters.values())).device
+        self.moments = {
+            name: (torch.zeros_like(parameter), torch.zeros_like(parameter)) for name, parameter in parameters.items()
+        }
+        self.updates = torch.zeros(len(parameters), device=device)  # torch counts for each tensor; all are equal
+        self.scale = torch.tensor(FIRST_LOSS_SCALE, device=device)
+        self.steps_since_overflow = torch.zeros((), device=device)
+        counts = dict(zip(parameters, self.updates.unbind(), strict=True))
+        # As in the Trainer, biases and norms do not decay.
+        self.groups = [
+            (decay, {name: counts[name] for name, parameter in parameters.items() if (parameter.ndim > 1) == decays})
+            for decay, decays in ((trainer.weight_decay, True), (0.0, False))
+        ]
+
+    @property
+    def loss_scale(self) -> Tensor | float:
+        return self.scale if self.scales_loss else 1.0
+
+    def state(self) -> dict[str, Tensor]:
+        """Views of everything that a checkpoint must hold. Call `state_loaded` after writing to them."""
+        moments = {
+            f"{name}.{kind}": moment
+            for name, pair in self.moments.items()
+            for kind, moment in zip(("exp_avg", "exp_avg_sq"), pair, strict=True)
+        }
+        shared = {
+            "updates": self.updates[0],
+            "loss_scale": self.scale,
+            "steps_since_overflow": self.steps_since_overflow,
+        }
+        return moments | shared
+
+    def state_loaded(self) -> None:
+        self.updates.fill_(self.updates[0].item())
+
+    def step(self, lr: float, scaled_norm: Tensor) -> None:
+        """Update from the parameters' gradients, whose norm is given. A step with a non-finite one is skipped."""
+        overflow = ~scaled_norm.isfinite()
+        clipping = ((scaled_norm / self.loss_scale + 1e-6) / (self.trainer.clip or torch.inf)).clamp(min=1)
+        for decay, counts in self.groups:
+            parameters = [self.parameters[name] for name in counts]
+            adamw(
+                parameters,
+                [gradient(parameter) for parameter in parameters],
+                [self.moments[name][0] for name in counts],
+                [self.moments[name][1] for name in counts],
+                [],
+                list(counts.values()),
+                fused=True,
+                grad_scale=clipping * self.loss_scale,
+                found_inf=overflow.float(),
+                amsgrad=False,
+                beta1=BETAS[0],
+                beta2=BETAS[1],
+                lr=lr,
+                weight_decay=decay,
+                eps=EPSILON,
+                maximize=False,
+            )
+        if self.scales_loss:
+            grows = self.steps_since_overflow.add_(1) % GROWTH_INTERVAL == 0
+            self.scale.mul_(torch.where(overflow, 0.5, 1.0 + grows))
+            self.steps_since_overflow.mul_(~overflow)
+
+
+def gradient(parameter: Tensor) -> Tensor:
+    if parameter.grad is None:
+        parameter.grad = torch.zeros_like(parameter)
+    return parameter.grad
+
+
+def squared_norm(parameters: list[Tensor]) -> Tensor:
+    gradients = [gradient(parameter).view(-1) for parameter in parameters]
+    if gradients[0].is_cpu:  # a dot product is faster there, and rounds less, than torch's norm
+        return torch.stack([values @ values for values in gradients]).sum()
+    return torch.nn.utils.get_total_norm(gradients).square()

@@ -1,0 +1,104 @@
+"""The three parts of a transformer, each general enough for every family on the fast path."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hydratune.backends.pytorch.packed.attention import Attention
+from hydratune.backends.pytorch.packed.dropout import dropout
+from hydratune.backends.pytorch.packed.pack import Pack
+from hydratune.backends.pytorch.packed.projection import Projection
+from hydratune.data.tokens import Tokens
+
+Layer = Callable[[Tensor], Tensor]
+
+
+@dataclass
+class Embedding:
+    words: Any
+    positions: Any = None
+    types: Any = None
+    norm: Any = None
+    dropout: float = 0.0
+    first_position: int = 0
+
+    def __call__(self, pack: Pack) -> Tensor:
+        hidden_TC = self.words(pack.ids_T)
+        if self.types:
+            hidden_TC = hidden_TC + self.types(pack.types_T)
+        if self.positions:
+            hidden_TC = hidden_TC + self.positions(pack.positions_T + self.first_position)
+        return dropout(self.norm(hidden_TC) if self.norm else hidden_TC, pack.rate(self.dropout))
+
+
+@dataclass
+class Block:
+    """Attention, then a feed-forward network. The residual stream and the norms stay in fp32, as under autocast."""
+
+    stock: Any  # the layer whose weights these are
+    qkv: Projection
+    attention: Attention
+    attention_out: Projection
+    attention_norm: Layer
+    up: Projection
+    activation: Layer
+    down: Projection
+    mlp_norm: Layer
+    pre_norm: bool
+    gated: bool = False
+    attention_out_dropout: float = 0.0
+    inner_dropout: float = 0.0
+    down_dropout: float = 0.0
+
+    @property
+    def projections(self) -> list[Projection]:
+        return [self.qkv, self.attention_out, self.up, self.down]
+
+    def __call__(self, hidden_TC: Tensor, pack: Pack, read_only: bool) -> Tensor:
+        """With `read_only`, for the last block, all after attention is computed only for the rows the head reads."""
+        qkv_TC = self.qkv(self.attention_norm(hidden_TC) if self.pre_norm else hidden_TC, pack)
+        mixed_TC = self.attention_out(self.attention(qkv_TC, pack, read_only), pack)
+        if read_only:
+            hidden_TC = hidden_TC.index_select(0, pack.read_R)
+        hidden_TC = hidden_TC + dropout(mixed_TC, pack.rate(self.attention_out_dropout))
+        if self.pre_norm:
+            return hidden_TC + self._feed_forward(self.mlp_norm(hidden_TC), pack)
+        hidden_TC = self.attention_norm(hidden_TC)
+        return self.mlp_norm(hidden_TC + self._feed_forward(hidden_TC, pack))
+
+    def _feed_forward(self, hidden_TC: Tensor, pack: Pack) -> Tensor:
+        inner_TC = self.up(hidden_TC, pack)
+        if self.gated:
+            inner_TC, gate_TC = inner_TC.chunk(2, dim=1)
+            inner_TC = self.activation(inner_TC.contiguous()) * gate_TC
+        else:
+            inner_TC = self.activation(inner_TC)
+        return dropout(self.down(dropout(inner_TC, pack.rate(self.inner_dropout)), pack), pack.rate(self.down_dropout))
+
+
+@dataclass
+class Head:
+    reads: Literal["first", "last", "mean", "scored"]
+    output: Layer | Projection
+    norm: Layer | None = None
+
+    def tokens_read(self, rows: Tokens) -> np.ndarray:
+        match self.reads:
+            case "first":
+                return rows.offsets[:-1]
+            case "last":
+                return rows.offsets[1:] - 1
+            case "mean":
+                return np.arange(len(rows.ids))
+        return np.flatnonzero(rows.marks) - 1  # each scored token is predicted from the one before
+
+    def __call__(self, hidden_RC: Tensor, pack: Pack) -> Tensor:
+        hidden_RC = self.norm(hidden_RC) if self.norm else hidden_RC
+        if self.reads == "mean":
+            sums_NC = torch.zeros_like(hidden_RC[: len(pack.lengths_N)]).index_add(0, pack.example_R, hidden_RC)
+            hidden_RC = sums_NC / pack.lengths_N[:, None]
+        return self.output(hidden_RC, pack) if isinstance(self.output, Projection) else self.output(hidden_RC)

@@ -1,0 +1,86 @@
+"""A model on a device, run in microbatches that fit its memory."""
+
+import logging
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from accelerate.utils.memory import clear_device_cache, should_reduce_batch_size
+
+from hydratune.backends.pytorch.devices import PRECISIONS, peak_memory_gb, pick_device, pick_precision
+from hydratune.backends.pytorch.losses import token_losses
+from hydratune.backends.pytorch.networks import Network, choose_network
+from hydratune.config.schema import HardwareConfig
+from hydratune.data.tokens import Tokens, microbatches
+from hydratune.errors import UserError
+
+log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+CPU_BUDGET, GPU_BUDGET = 2048, 16_384
+
+
+class Scorer:
+    def __init__(self, model: Any, hardware: HardwareConfig) -> None:
+        self.model, self.hardware = model, hardware
+        self.device = pick_device(hardware)
+        self.precision = pick_precision(hardware, self.device)
+        self.budget = hardware.micro_batch_tokens or (CPU_BUDGET if self.device.type == "cpu" else GPU_BUDGET)
+        self.network = self._place_network()
+
+    def _place_network(self) -> Network:
+        return choose_network(self.model.to(self.device), self.device, PRECISIONS[self.precision], self.hardware)
+
+    @torch.no_grad()
+    def score(self, rows: Tokens) -> np.ndarray:
+        def score_all(groups: list[np.ndarray]) -> np.ndarray:
+            parts = [rows.take(group) for group in groups]
+            scores = torch.cat([self.raw_scores(self.network(part), part) for part in parts])
+            return by_example(scores, Tokens.join(parts))[np.argsort(np.concatenate(groups))]
+
+        self.set_training(False)
+        return self.within_memory(rows, score_all)
+
+    def raw_scores(self, logits: torch.Tensor, rows: Tokens) -> torch.Tensor:
+        """A classifier's logits; for a language model, whose logits are too large to keep, each token's loss."""
+        return token_losses(logits, rows) if self.model.can_generate() else logits
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "device": str(self.device),
+            "precision": self.precision,
+            "path": "padded" if self.network.padded else "packed",
+            "peak_memory_gb": peak_memory_gb(self.device),
+        }
+
+    def set_training(self, training: bool) -> None:
+        if self.model.training != training:
+            self.model.train(training)
+
+    def within_memory(self, rows: Tokens, work: Callable[[list[np.ndarray]], Result]) -> Result:
+        """Do `work` on the rows' microbatches. When memory runs out, do it again from the start on smaller ones."""
+        while True:
+            groups = microbatches(rows.lengths, self.budget, self.network.padded)
+            try:
+                return work(groups)
+            except RuntimeError as error:
+                if not (isinstance(error, torch.OutOfMemoryError) or should_reduce_batch_size(error)):
+                    raise
+                if len(groups) == len(rows):
+                    raise UserError(
+                        "The device runs out of memory on a single example. Lower data.max_length, or set "
+                        "hardware.activation_checkpointing=true or model.lora.rank=8."
+                    ) from error
+            # Outside the handler, whose traceback would keep the failed attempt's tensors alive.
+            clear_device_cache(garbage_collection=True)
+            self.budget = max(min(self.budget, len(rows.ids)) // 2, 1)
+            log.warning("Out of memory: going on with hardware.micro_batch_tokens=%d.", self.budget)
+
+
+def by_example(scores: torch.Tensor, rows: Tokens) -> np.ndarray:
+    values = scores.cpu().numpy()
+    if values.ndim == 2:
+        return values
+    return np.bincount(rows.example_of_token[rows.marks > 0], weights=values, minlength=len(rows))[:, None]

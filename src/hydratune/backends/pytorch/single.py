@@ -1,0 +1,87 @@
+"""Training on one device. The distributed strategies build on it."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hydratune.backends.pytorch.generation import generate
+from hydratune.backends.pytorch.losses import summed_loss
+from hydratune.backends.pytorch.models import build_model, trained_parameters
+from hydratune.backends.pytorch.optimizer import AdamW, squared_norm
+from hydratune.backends.pytorch.scorer import Scorer
+from hydratune.backends.pytorch.tensors import load_tensors, load_weights, save_tensors
+from hydratune.config.schema import Config
+from hydratune.data.feed import Step
+from hydratune.data.tokens import Tokens
+from hydratune.strategy import Blueprint, Objective, Ranks
+
+
+class SingleDevice(Scorer):
+    def __init__(self, config: Config, blueprint: Blueprint, objective: Objective, ranks: Ranks) -> None:
+        self.blueprint, self.objective, self.ranks = blueprint, objective, ranks
+        super().__init__(build_model(blueprint)[0], config.hardware)
+        self.parameters = self._own_parameters()
+        self.optimizer = AdamW(self.parameters, config.trainer, scales_loss=self.precision == "fp16")
+
+    def _own_parameters(self) -> dict[str, Tensor]:
+        return dict(trained_parameters(self.model))
+
+    def train_step(self, step: Step, lr: float) -> Tensor:
+        self.set_training(True)
+        loss = self._backward(step)
+        norm = self._squared_norm().sqrt()
+        self.optimizer.step(lr, norm)
+        self.network.weights_changed()
+        # Under fp16, an overflowing gradient only lowers the loss scale. Otherwise it must stop the run.
+        return loss if self.optimizer.scales_loss else loss + 0 * norm
+
+    def _backward(self, step: Step) -> Tensor:
+        """Leave the gradient of the step's mean loss in the parameters, and return that loss."""
+        return self._accumulate(step.batch, step)
+
+    def _accumulate(self, rows: Tokens, step: Step) -> Tensor:
+        def accumulate(groups: list[np.ndarray]) -> Tensor:
+            self._clear_gradients()
+            total = torch.zeros((), device=self.device)
+            for index, group in enumerate(groups):
+                self._seed(step, index)
+                part = rows.take(group)
+                loss = summed_loss(self.network(part), part, self.objective) / step.batch.target_count
+                (loss * self.optimizer.loss_scale).backward()
+                total += loss.detach()
+            return total
+
+        return self.within_memory(rows, accumulate)
+
+    def _seed(self, step: Step, microbatch: int) -> None:
+        """Dropout depends on nothing that came before, so a resumed run draws the same masks."""
+        entropy = [self.blueprint.seed, step.number, self.ranks.rank, microbatch]
+        seed = int(np.random.SeedSequence(entropy).generate_state(1, np.uint64)[0])
+        if self.device.type == "cpu":
+            torch.default_generator.manual_seed(seed)
+        else:
+            torch.get_device_module(self.device).manual_seed(seed)
+
+    def _clear_gradients(self) -> None:
+        for parameter in self.parameters.values():
+            parameter.grad = None
+
+    def _squared_norm(self) -> Tensor:
+        return squared_norm(list(self.parameters.values()))
+
+    def generate(self, prompts: list[list[int]], max_new_tokens: int) -> list[list[int]]:
+        assert self.blueprint.end_id is not None
+        return generate(self.model, prompts, max_new_tokens, self.blueprint.end_id)
+
+    def save(self, folder: Path) -> None:
+        save_tensors(folder, "model", self.parameters)
+        save_tensors(folder, "optimizer", self.optimizer.state())
+
+    def load(self, folder: Path, with_optimizer: bool) -> None:
+        load_weights(folder, self.parameters)
+        self.network.weights_changed()
+        if with_optimizer:
+            load_tensors(folder, "optimizer", self.optimizer.state())
+            self.optimizer.state_loaded()

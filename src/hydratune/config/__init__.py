@@ -1,0 +1,1 @@
+"""The typed settings, their checks and their composition. Nothing here imports a heavy library."""

@@ -1,0 +1,164 @@
+"""Every check that needs neither data nor a model, so that a slip is reported at once."""
+
+import codecs
+import math
+import re
+from collections.abc import Callable
+from typing import Any
+
+from hydratune.config.schema import Config, DataConfig, EvalConfig, PredictConfig, flatten
+from hydratune.errors import UserError, suggest
+
+AUGMENTERS = ("chars", "word_drop", "word_swap", "case", "punctuation")
+PRESET_ENCODERS = {
+    "google-bert/bert-base-uncased",
+    "google/bert_uncased_L-2_H-128_A-2",
+    "distilbert/distilbert-base-uncased",
+    "FacebookAI/roberta-base",
+    "answerdotai/ModernBERT-base",
+}
+CHOICES = {
+    "data.task": ("auto", "classification", "multilabel", "regression", "qa", "text"),
+    "data.loss_on": ("answer", "all"),
+    "data.unseen_labels": ("error", "skip"),
+    "trainer.schedule": ("linear", "cosine", "constant"),
+    "hardware.device": ("auto", "cpu", "cuda", "mps"),
+    "hardware.precision": ("auto", "fp32", "bf16", "fp16"),
+}
+
+
+def _is_codec(name: str) -> bool:
+    try:
+        return bool(codecs.lookup(name))
+    except LookupError:
+        return False
+
+
+def _is_weighting(value: Any) -> bool:
+    if isinstance(value, dict):
+        return all(isinstance(weight, int | float) and weight >= 0 for weight in value.values())
+    return value == "balanced"
+
+
+def _is_target(value: Any) -> bool:
+    return isinstance(value, dict) and "_target_" in value
+
+
+# What a value must be, the test of it, and the keys that it applies to. A null is never tested.
+RULES: list[tuple[str, Callable[[Any], Any], str]] = [
+    (
+        "above 0",
+        lambda value: 0 < value < math.inf,
+        """data.limit data.per_class data.shuffle_buffer model.lora.alpha model.scratch.layers model.scratch.width
+        model.scratch.heads model.scratch.hidden model.scratch.min_count trainer.batch_size trainer.lr trainer.clip
+        trainer.epochs trainer.max_steps trainer.patience trainer.log_every trainer.keep hardware.micro_batch_tokens
+        hardware.threads profiler.active max_new_tokens""",
+    ),
+    (
+        "0 or more",
+        lambda value: 0 <= value < math.inf,
+        """seed data.seed data.header model.lora.rank trainer.weight_decay trainer.warmup trainer.samples
+        profiler.wait profiler.warmup""",
+    ),
+    (
+        "at least 0 and below 1",
+        lambda value: 0 <= value < 1,
+        "model.dropout model.lora.dropout trainer.label_smoothing",
+    ),
+    ("between 0 and 1", lambda value: 0 < value < 1, "data.valid_fraction"),
+    ("at least 8", lambda value: value >= 8, "data.max_length"),
+    (
+        "a column's name or its 0-based position",
+        lambda value: value.strip() if isinstance(value, str) else value >= 0,
+        "data.text data.text_pair data.label data.prompt data.answer",
+    ),
+    (
+        "a number of steps, epoch or null",
+        lambda value: value == "epoch" if isinstance(value, str) else value > 0,
+        "trainer.eval_every trainer.save_every",
+    ),
+    ("one character, or tab", lambda value: len(value) == 1 or value in ("tab", r"\t"), "data.separator"),
+    ("one character, auto or null", lambda value: len(value) == 1 or value == "auto", "data.quote"),
+    ("at least one character", bool, "data.label_separator"),
+    ("an encoding that Python knows, such as utf-8 or cp1252", _is_codec, "data.encoding"),
+    ("balanced, or a weight for each label as in {spam:5,ham:1}", _is_weighting, "trainer.class_weights"),
+    ("a mapping with a _target_", _is_target, "data.source"),
+    ("a hub name such as user/model", re.compile(r"([\w.-]+/)?[\w.-]+").fullmatch, "hub.repo"),
+]
+
+
+def check_values(settings: Any) -> None:
+    """Check each key on its own, for any command's settings."""
+    flat = flatten(settings)
+    for key, options in CHOICES.items():
+        if key in flat and flat[key] not in options:
+            raise UserError(f"{key}={flat[key]} is not an option. {suggest(flat[key], options)}")
+    for expectation, holds, keys in RULES:
+        for key in keys.split():
+            if flat.get(key) is not None and not holds(flat[key]):
+                raise UserError(f"{key} must be {expectation}, not {flat[key]!r}.")
+
+
+def check(config: Config) -> None:
+    """Check a training run's keys, and how they go together."""
+    check_values(config)
+    _check_data(config.data)
+    data, model, trainer, hardware = config.data, config.model, config.trainer, config.hardware
+    scratch, has_classes = model.scratch, data.task in ("auto", "classification", "multilabel")
+    _refuse(not model.name and not scratch, "model.name is not set. Give a hub id or a folder, or use model=scratch.")
+    _refuse(model.name and scratch, "model.name cannot go with model=scratch, which loads nothing. Drop one of them.")
+    _refuse(scratch and scratch.width % scratch.heads, "model.scratch.heads must divide model.scratch.width.")
+    _refuse(scratch and model.lora.rank, "model.lora.rank needs pretrained weights, and model=scratch has none.")
+    _refuse(
+        data.is_language and (scratch or model.name in PRESET_ENCODERS),
+        f"data.task={data.task} needs a language model, and {model.name or 'scratch'} is an encoder. Use model=gpt2.",
+    )
+    _refuse(not trainer.epochs and not trainer.max_steps, "Set trainer.epochs or trainer.max_steps.")
+    _refuse(trainer.patience and not trainer.eval_every, "trainer.patience counts evaluations: set trainer.eval_every.")
+    _refuse(trainer.class_weights and not has_classes, f"trainer.class_weights cannot go with data.task={data.task}.")
+    _refuse(
+        trainer.label_smoothing and not has_classes, f"trainer.label_smoothing cannot go with data.task={data.task}."
+    )
+    _refuse(trainer.extra_metrics and data.is_language, f"trainer.extra_metrics cannot go with data.task={data.task}.")
+    _refuse(
+        (hardware.device, hardware.precision) == ("cpu", "fp16"),
+        "hardware.precision=fp16 is for GPUs. With hardware.device=cpu use auto, bf16 or fp32.",
+    )
+
+
+def check_eval(config: EvalConfig) -> None:
+    check_values(config)
+    _refuse(not config.run, "run is not set. Give a run's folder: run=outputs/DATE/TIME.")
+
+
+def check_predict(config: PredictConfig) -> None:
+    check_values(config)
+    _refuse(not config.run, "run is not set. Give a run's folder: run=outputs/DATE/TIME.")
+    _refuse((config.input is None) == (config.text is None), 'Give either input=FILE or text="...".')
+    _refuse(config.data.path, "data.path is not read by predict. Give the file as input=FILE.")
+
+
+def _check_data(data: DataConfig) -> None:
+    _refuse(not data.path and not data.source, "data.path is not set. Give a file, a folder or a hub data set's id.")
+    needed = {"qa": ("prompt", "answer"), "text": ("text",)}.get(data.task, ("text", "label"))
+    for key in needed:
+        _refuse(getattr(data, key) is None, f"data.{key} is not set, and data.task={data.task} needs that column.")
+    _refuse(
+        data.task != "qa" and (data.prompt is not None or data.answer is not None),
+        "data.prompt and data.answer are for prompts with answers. Use data=qa.",
+    )
+    _refuse(data.is_language and data.text_pair is not None, f"data.text_pair cannot go with data.task={data.task}.")
+    _refuse(data.streaming and not data.is_language, "data.streaming is for language models: data=qa or data=text.")
+    _refuse(
+        data.per_class and data.task not in ("auto", "classification"),
+        f"data.per_class needs one class a row, so it cannot go with data.task={data.task}.",
+    )
+    _refuse(data.augment and data.task == "text", "data.augment cannot go with data.task=text.")
+    for entry in data.augment or []:
+        if entry not in AUGMENTERS and not _is_target(entry):
+            raise UserError(f"data.augment has no augmenter {entry}. {suggest(str(entry), AUGMENTERS)}")
+
+
+def _refuse(condition: object, message: str) -> None:
+    if condition:
+        raise UserError(message)

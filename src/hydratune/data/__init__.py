@@ -1,0 +1,1 @@
+"""Sources -> tables -> examples -> tokens -> the batches of each step."""

@@ -1,0 +1,134 @@
+"""The one shape that every reader yields, and how a column is found in it."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import chain, islice
+from typing import Any
+
+from hydratune.config.schema import DataConfig
+from hydratune.errors import UserError
+
+Row = tuple[int, Sequence[Any]]  # its number in the file, counted from 1, and its cells
+Wanted = Mapping[str, int | str]  # for each key of the data group that names a column, that name or position
+
+MAX_CELL_CHARS = 5_000_000
+PEEK_ROWS = 500
+TITLE_ROWS = 30
+USUAL_HEADINGS = {
+    *("text", "sentence", "sentence1", "sentence2", "review", "content", "message", "mention", "id"),
+    *("label", "labels", "sentiment", "class", "category", "target", "score", "rating"),
+    *("question", "prompt", "answer"),
+}
+
+
+@dataclass
+class Table:
+    name: str
+    columns: list[str]
+    rows: Iterator[Row]
+    class_names: dict[str, list[str]] = field(default_factory=dict)  # for columns that hold a class's index
+
+    def position(self, key: str, column: int | str) -> int:
+        found = matching_columns(self.columns, column)
+        if len(found) == 1:
+            return found[0]
+        if found:
+            raise UserError(f"{self.name} has {len(found)} columns called {column!r}. Give data.{key} a position.")
+        listing = ", ".join(f"{index}: {name[:30]!r}" for index, name in enumerate(self.columns[:20]))
+        raise UserError(
+            f"{self.name} has no column {column!r}. Its columns are {listing}. Set data.{key} to a name or a "
+            "position; if these are not its headings, set data.header or data.separator."
+        )
+
+
+@lru_cache(maxsize=4096)
+def _plain(heading: str) -> str:
+    return re.sub(r"[\s_]+", " ", heading.replace("\ufeff", "")).strip().casefold()
+
+
+def matching_columns(columns: Sequence[Any], column: int | str) -> list[int]:
+    """Positions that `column` could mean. `a|b` means a where there is one, else b."""
+    if isinstance(column, int):
+        return [column] if column < len(columns) else []
+    if columns.count(column) == 1:
+        return [columns.index(column)]
+    headings = [_plain(str(heading)[:200]) for heading in columns]
+    for name in (column, *column.split("|")):
+        if found := [index for index, heading in enumerate(headings) if heading == _plain(name)]:
+            return found
+    return []
+
+
+def is_blank(cell: Any) -> bool:
+    return not cell.strip() if isinstance(cell, str) else cell is None or cell != cell
+
+
+def from_records(name: str, records: Iterable[tuple[int, Any]]) -> Table:
+    """A table of mappings, such as JSON objects. The first few hundred give the columns."""
+    records = iter(records)
+    head = list(islice(records, PEEK_ROWS))
+    if not head:
+        raise UserError(f"{name} has no rows.")
+    keys = (key for _, record in head if isinstance(record, Mapping) for key in record)
+    columns = {_plain(key): key for key in keys}
+
+    def rows() -> Iterator[Row]:
+        for number, record in chain(head, records):
+            if not isinstance(record, Mapping):
+                raise UserError(f'{name}, row {number}: expected a record such as {{"text": ...}}, not {record!r:.40}.')
+            cells = {_plain(key): cell for key, cell in record.items()}
+            if len(cells) < len(record):
+                raise UserError(f"{name}, row {number}: two keys differ only in case or spacing. Rename one.")
+            yield number, [cells.get(column) for column in columns]
+
+    return Table(name, list(columns.values()), rows())
+
+
+def from_grid(name: str, grid: Iterable[Row], data: DataConfig, wanted: Wanted) -> Table:
+    """A table of rows of text, such as a CSV file or a sheet, which may have a header and a title above it."""
+    rows = (row for row in grid if any(map(str.strip, row[1])))
+    head = list(islice(rows, PEEK_ROWS))
+    if not head:
+        raise UserError(f"{name} has no rows.")
+    header = _find_header(name, head, data.header, wanted)
+    if header is None:
+        return Table(name, [str(index) for index in range(_usual_width(head))], chain(head, rows))
+    return Table(name, list(head[header][1]), chain(head[header + 1 :], rows))
+
+
+def names_found(cells: Sequence[str], wanted: Wanted) -> int:
+    return sum(bool(matching_columns(cells, column)) for column in wanted.values() if isinstance(column, str))
+
+
+def _usual_width(head: list[Row]) -> int:
+    widths = [len(cells) for _, cells in head]
+    return max(sorted(set(widths), reverse=True), key=widths.count)
+
+
+def _find_header(name: str, head: list[Row], header: bool | int | None, wanted: Wanted) -> int | None:
+    """The index in `head` of the row of headings, if there is one."""
+    if header is not None and not header:
+        return None
+    if header is not None and header is not True:
+        numbers = [number for number, _ in head]
+        if header not in numbers:
+            raise UserError(f"data.header={header}, but row {header} of {name} is empty.")
+        return numbers.index(header)
+    top = [cells for _, cells in head[:TITLE_ROWS]]
+    if any(found := [names_found(cells, wanted) for cells in top]):
+        return found.index(max(found))
+    # A title fills one cell, and a row of headings fills more.
+    first = next((index for index, cells in enumerate(top) if sum(map(bool, cells)) > 1), 0)
+    by_name = any(isinstance(column, str) for column in wanted.values())
+    if header or by_name or any(_plain(cell[:200]) in USUAL_HEADINGS for cell in top[first]):
+        return first
+    if "label" in wanted:
+        label, *others = ["".join(cells[wanted["label"] :][:1]) for _, cells in head]  # type: ignore[misc]
+        if label and label in others:
+            return None
+    raise UserError(
+        f"{name}: cannot tell whether row {head[first][0]} holds headings or data: {list(top[first])!r:.100}. "
+        "Set data.header=true or data.header=false."
+    )

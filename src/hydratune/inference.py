@@ -1,0 +1,180 @@
+"""`eval` and `predict`: a run's model on other rows, a chunk at a time."""
+
+import logging
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hydratune.backends.pytorch.devices import PRECISIONS, pick_device, pick_precision, torch_settings
+from hydratune.backends.pytorch.generation import generate
+from hydratune.backends.pytorch.models import export, load_exported
+from hydratune.backends.pytorch.scorer import Scorer
+from hydratune.checkpoints import Checkpoints
+from hydratune.config.schema import DataConfig, EvalConfig, PredictConfig, overlay
+from hydratune.data.examples import Example, Tally, read_examples, read_rows, wanted_columns
+from hydratune.data.labels import Labels
+from hydratune.data.sources import file_source, find_sources
+from hydratune.data.splits import sample
+from hydratune.data.tokens import batched
+from hydratune.dataset import read_splits
+from hydratune.errors import UserError
+from hydratune.plan import blueprint_of
+from hydratune.pretrained import Base
+from hydratune.reporting.console import print_metrics
+from hydratune.reporting.records import Record, dump_json_lines, write_records
+from hydratune.run_folder import RunFolder
+from hydratune.storage import write_record
+from hydratune.tasks.base import SCORE_ROWS, Metrics, Task
+from hydratune.tasks.catalog import build_task
+from hydratune.tasks.labelled import LabelledTask
+from hydratune.tasks.language import LanguageTask
+
+log = logging.getLogger(__name__)
+
+# What describes the training files, and says nothing about another file.
+FILE_KEYS = ("valid_path", "test_path", "name", "revision", "source", "header", "separator", "quote", "sheet", "limit")
+
+
+@dataclass
+class Trained:
+    task: Task
+    labels: Labels
+    model_folder: Path
+
+
+@contextmanager
+def _opened(config: EvalConfig | PredictConfig, keys: list[str], other_rows: bool) -> Iterator[Trained]:
+    """A run's task and model. `keys` are the settings given for this command; the rest are the run's own."""
+    folder = RunFolder(str(config.run))
+    record = folder.read()
+    data = record.config.data
+    if other_rows:
+        data = replace(data, **{key: getattr(DataConfig(), key) for key in (*FILE_KEYS, "encoding")})
+    data = overlay(data, config.data, [key.removeprefix("data.") for key in keys if key.startswith("data.")])
+    base, labels = Base.load(folder.base, record.model_revision), Labels(record.task, record.labels)
+    if "data.max_length" in keys:
+        raise UserError(f"data.max_length is the run's own, {base.tokenizer.model_max_length}. Leave it out.")
+    task = build_task(labels, base.tokenizer, data, getattr(config, "extra_metrics", None))
+    with torch_settings(config.hardware), tempfile.TemporaryDirectory() as scratch:
+        if folder.model.exists():
+            yield Trained(task, labels, folder.model)
+            return
+        checkpoints = Checkpoints(folder.checkpoints)
+        progress = checkpoints.latest()
+        if not progress.step:
+            raise UserError(f"{folder.path} has neither a model nor a checkpoint. Finish it with resume={folder.path}.")
+        step = progress.best_step or progress.step
+        log.warning("This run has not finished; using its checkpoint of step %d.", step)
+        export(blueprint_of(record.config, base, task), checkpoints.path(step), Path(scratch, "model"))
+        yield Trained(task, labels, Path(scratch, "model"))
+
+
+def evaluate(config: EvalConfig, keys: list[str]) -> Metrics:
+    other_rows = "data.path" in keys
+    with _opened(config, keys, other_rows) as trained:
+        task, tally = trained.task, Tally()
+        split, examples = _rows_to_score(trained, other_rows, tally)
+        if (first := next(examples, None)) is None:
+            raise UserError(" ".join([f"data.path={task.data.path} has no rows to score.", *tally.notes()]))
+        scorer = Scorer(load_exported(trained.model_folder, task.data.is_language), config.hardware)
+        metrics = task.measure(map(task.encode, batched(chain([first], examples), SCORE_ROWS)), scorer.score)
+    for note in tally.notes():
+        log.warning("%s", note)
+    print_metrics({split: metrics})
+    if config.output:
+        output = _output_path(config.output, config.run, task.data.path)
+        output.parent.mkdir(parents=True, exist_ok=True)
+        write_record(output, metrics | {"rows_skipped": tally.skipped.total()})
+    return metrics
+
+
+def _rows_to_score(trained: Trained, other_rows: bool, tally: Tally) -> tuple[str, Iterator[Example]]:
+    data = trained.task.data
+    if not other_rows:
+        splits = read_splits(data).examples
+        split = "test" if "test" in splits else "valid"
+        if split == "valid":
+            log.warning("This run has no labelled test split, so these are its validation scores.")
+        return split, iter(splits[split])
+    sources = find_sources(data)
+    split = next(name for name in ("test", "valid", "train") if name in sources)
+    examples = trained.labels.apply(read_examples(sources[split], data, tally), data, tally)
+    if data.limit:
+        examples = (
+            islice(examples, data.limit) if data.streaming else iter(sample(list(examples), data.limit, data.seed))
+        )
+    return (split if len(sources) > 1 else Path(str(data.path)).name), examples
+
+
+def predict(config: PredictConfig, keys: list[str]) -> None:
+    output = _output_path(config.output, config.run, config.input) if config.output else None
+    with _opened(config, keys, other_rows=True) as trained:
+        examples = _rows_to_predict(config, trained.task.data, tally := Tally())
+        if (first := next(examples, None)) is None:
+            raise UserError(f"input={config.input} has no rows.")
+        records = _predictions(trained, config, chain([first], examples))
+        if output:
+            write_records(output, records)
+            log.info("Wrote %s predictions to %s", f"{tally.read or 1:,}", output)
+        else:
+            dump_json_lines(sys.stdout, records)
+    for note in tally.notes():
+        log.warning("%s", note)
+
+
+def _rows_to_predict(config: PredictConfig, data: DataConfig, tally: Tally) -> Iterator[Example]:
+    if config.input is None:
+        if (config.text_pair is None) != (data.text_pair is None):
+            raise UserError("Give text_pair= exactly when the model was trained on pairs.")
+        return iter([Example(str(config.text), config.text_pair, row=1)])
+    data = replace(data, task="qa" if data.task == "qa" else "auto")  # a text file's lines, not its passages
+    return read_rows(file_source("input", config.input, data), data, wanted_columns(data, with_targets=False), tally)
+
+
+def _predictions(trained: Trained, config: PredictConfig, examples: Iterator[Example]) -> Iterator[Record]:
+    """A record for every row. One without text keeps its place, with null for each prediction."""
+    task, hardware = trained.task, config.hardware
+    empty: Record
+    if isinstance(task, LanguageTask):
+        device = pick_device(hardware)
+        model = load_exported(trained.model_folder, True, PRECISIONS[pick_precision(hardware, device)]).to(device)
+        write = partial(generate, model, max_new_tokens=config.max_new_tokens, end_id=task.end_id)
+        empty = {"answer": None}
+
+        def answer(chunk: list[Example]) -> list[Record]:
+            return [{"answer": text} for text in task.continuations(chunk, write)]
+    else:
+        assert isinstance(task, LabelledTask)
+        scorer = Scorer(load_exported(trained.model_folder, False), hardware)
+        shape = task.predictions(np.zeros((1, len(task.labels) or 1)))[0]
+        empty = {key: dict.fromkeys(value) if isinstance(value, dict) else None for key, value in shape.items()}
+
+        def answer(chunk: list[Example]) -> list[Record]:
+            return task.predictions(scorer.score(task.tokenize(chunk)))
+
+    for chunk in batched(examples, SCORE_ROWS):
+        filled = [example for example in chunk if example.text.strip()]
+        answers = iter(answer(filled) if filled else [])
+        for example in chunk:
+            texts = {"text": example.text} | ({} if example.second is None else {"text_pair": example.second})
+            yield {"row": example.row, **texts, **(next(answers) if example.text.strip() else empty)}
+
+
+def _output_path(output: str, run: Any, source: str | None) -> Path:
+    path, folder = Path(output).expanduser(), RunFolder(run)
+    data = folder.read().config.data
+    inputs = [Path(name).expanduser() for name in (source, data.path, data.valid_path, data.test_path) if name]
+    guarded = [entry.resolve() for entry in (*inputs, *folder.entries)]
+    if path.is_dir() or (path.exists() and any(path.resolve().is_relative_to(entry) for entry in guarded)):
+        raise UserError(
+            f"output={output} would overwrite a folder, the input, or the run's files. Choose another name."
+        )
+    return path

@@ -1,0 +1,93 @@
+"""The one training loop. It knows nothing of backends or of how many processes there are."""
+
+import math
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import SupportsFloat
+
+from hydratune.checkpoints import Progress
+from hydratune.config.schema import TrainerConfig
+from hydratune.data.feed import Step
+from hydratune.errors import UserError
+from hydratune.reporting.reporter import Reporter
+from hydratune.schedule import learning_rate
+from hydratune.strategy import Strategy
+from hydratune.tasks.base import Goal, Metrics
+
+
+@dataclass
+class Loop:
+    trainer: TrainerConfig
+    total_steps: int
+    goal: Goal
+    strategy: Strategy
+    validate: Callable[[], Metrics]
+    save: Callable[[Progress], None]
+    reporter: Reporter
+
+    def run(self, steps: Iterable[Step], progress: Progress, should_stop: Callable[[], bool]) -> None:
+        """Train until the run is finished or `should_stop`. Either way, it ends on a checkpoint."""
+        trainer, started = self.trainer, time.monotonic() - progress.seconds
+        pending: list[SupportsFloat] = []
+        for step in steps:
+            lr = learning_rate(trainer, step.number, self.total_steps)
+            pending.append(self.strategy.train_step(step, lr))
+            progress.step = step.number
+            progress.tokens += len(step.batch.ids)
+            self.reporter.stepped(progress)
+
+            stopping = should_stop()
+            evaluating = step.number == self.total_steps or _is_due(trainer.eval_every, step)
+            saving = stopping or _is_due(trainer.save_every, step)
+            logging = evaluating or _is_due(trainer.log_every, step)
+            if logging or saving:
+                _collect_losses(pending, progress)
+            if logging:
+                losses, progress.unlogged_losses = progress.unlogged_losses, []
+                values = {"loss": sum(losses) / len(losses), "lr": lr, "tokens": progress.tokens, "epoch": step.epoch}
+                self.reporter.log(step.number, "train", values)
+            if evaluating:
+                self._evaluate(progress)
+                stopping = should_stop()
+
+            progress.seconds = time.monotonic() - started
+            ending = stopping or is_finished(trainer, self.total_steps, progress)
+            if saving or ending or progress.best_step == step.number:
+                self.save(progress)
+            if ending:
+                return
+
+    def _evaluate(self, progress: Progress) -> None:
+        metrics = self.validate()
+        _check_finite(metrics["loss"], f"The validation loss after step {progress.step}")
+        self.reporter.log(progress.step, "valid", metrics)
+        if self.goal.is_gain(metrics, progress.best):
+            progress.best = {name: value for name, value in metrics.items() if name != "samples"}
+            progress.best_step, progress.evaluations_without_gain = progress.step, 0
+        else:
+            progress.evaluations_without_gain += 1
+
+
+def is_finished(trainer: TrainerConfig, total_steps: int, progress: Progress) -> bool:
+    return progress.step >= total_steps or progress.evaluations_without_gain >= (trainer.patience or math.inf)
+
+
+def _is_due(every: int | str | None, step: Step) -> bool:
+    return step.number % every == 0 if isinstance(every, int) else every == "epoch" and step.ends_epoch
+
+
+def _collect_losses(pending: list[SupportsFloat], progress: Progress) -> None:
+    """Reading a loss waits for the device, so it is put off until something is logged or saved."""
+    for number, loss in enumerate(map(float, pending), progress.step - len(pending) + 1):
+        _check_finite(loss, f"The loss or gradient of step {number}")
+        progress.unlogged_losses.append(loss)
+    pending.clear()
+
+
+def _check_finite(value: float, subject: str) -> None:
+    if not math.isfinite(value):
+        raise UserError(
+            f"{subject} is {value}, so training stopped and nothing later was saved. Lower trainer.lr, "
+            "or resume from the last checkpoint with hardware.precision=fp32."
+        )

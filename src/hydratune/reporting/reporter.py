@@ -1,0 +1,65 @@
+"""One stream of events, sent to the console, metrics.jsonl and TensorBoard."""
+
+import json
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
+from typing import Any, TextIO
+
+from hydratune.checkpoints import Progress
+from hydratune.config.schema import Config
+from hydratune.reporting.console import Display
+from hydratune.reporting.tensorboard import Board
+from hydratune.run_folder import RunFolder
+from hydratune.storage import atomic
+
+Event = dict[str, Any]
+
+
+class Reporter:
+    """Reports nothing, as every rank but the first should."""
+
+    def stepped(self, progress: Progress) -> None:
+        pass
+
+    def log(self, step: int, split: str, values: dict[str, Any]) -> None:
+        pass
+
+
+class MainReporter(Reporter):
+    def __init__(self, lines: TextIO, board: Board, display: Display) -> None:
+        self.lines, self.board, self.display = lines, board, display
+
+    def stepped(self, progress: Progress) -> None:
+        self.display.advance(progress.step, progress.tokens)
+
+    def log(self, step: int, split: str, values: dict[str, Any]) -> None:
+        event = {"step": step, "split": split, **values, "time": round(time.time(), 3)}
+        event.pop("per_class", None)
+        self.lines.write(json.dumps(event, ensure_ascii=False) + "\n")
+        self.lines.flush()
+        self.board.add(event)
+        self.display.show(event)
+
+
+def read_events(path: Path) -> list[Event]:
+    events = []
+    for line in path.read_bytes().splitlines() if path.exists() else []:
+        with suppress(ValueError):  # a kill can cut the last line short
+            events.append(json.loads(line))
+    return events
+
+
+@contextmanager
+def reporting(folder: RunFolder, config: Config, total_steps: int, progress: Progress) -> Iterator[Reporter]:
+    """Report from `progress` on. What a killed run logged beyond its checkpoint is dropped, since it runs again."""
+    kept = [e for e in read_events(folder.metrics) if e["step"] <= progress.step and e["split"] != "test"]
+    with atomic(folder.metrics) as draft:
+        draft.write_text("".join(json.dumps(event, ensure_ascii=False) + "\n" for event in kept), encoding="utf-8")
+    with ExitStack() as stack:
+        yield MainReporter(
+            stack.enter_context(folder.metrics.open("a", encoding="utf-8")),
+            stack.enter_context(closing(Board(folder.tensorboard, config, kept))),
+            stack.enter_context(closing(Display(total_steps, progress.step, progress.tokens))),
+        )

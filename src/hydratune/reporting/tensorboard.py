@@ -1,0 +1,52 @@
+"""TensorBoard's event files, written without a tensor framework."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.plugins.hparams.summary_v2 import hparams_pb
+from tensorboard.plugins.scalar.summary_v2 import scalar_pb
+from tensorboard.plugins.text.summary_v2 import text_pb
+from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+from hydratune.config.schema import Config, flatten
+from hydratune.storage import remove
+
+NOT_CURVES = ("step", "time", "epoch", "examples", "scored_tokens")
+
+
+class Board:
+    """A view of metrics.jsonl. Each start rebuilds it from `history`, so no step is drawn twice."""
+
+    def __init__(self, folder: Path, config: Config, history: list[dict[str, Any]]) -> None:
+        remove(folder)
+        self.writer = EventFileWriter(str(folder), flush_secs=5)
+        settings = {
+            key: value if isinstance(value, bool | int | float) else str(value)
+            for key, value in flatten(config).items()
+            if value is not None and key != "resume"
+        }
+        self._write(hparams_pb(settings), 0, time.time())
+        for event in history:
+            self.add(event)
+
+    def add(self, event: dict[str, Any]) -> None:
+        for name, value in event.items():
+            tag = f"{event['split']}/{name}"
+            if isinstance(value, int | float) and name not in NOT_CURVES:
+                self._write(scalar_pb(tag, value), event["step"], event["time"])
+            elif name == "samples":
+                self._write(text_pb(tag, _as_code(value)), event["step"], event["time"])
+
+    def close(self) -> None:
+        self.writer.close()
+
+    def _write(self, summary: Any, step: int, when: float) -> None:
+        self.writer.add_event(Event(summary=summary, step=step, wall_time=when))
+
+
+def _as_code(samples: list[dict[str, str]]) -> str:
+    """TensorBoard renders Markdown; in an indented block, users' text stays text."""
+    text = "\n\n".join("\n".join(f"{key}: {value}" for key, value in sample.items()) for sample in samples)
+    return "\n".join(f"    {line}" for line in text.splitlines())

@@ -1,0 +1,151 @@
+"""One rank's part in a run: train from the latest checkpoint, then score, export and report."""
+
+import logging
+import platform
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from functools import partial
+from importlib.metadata import version
+from typing import Any
+
+from hydratune.backends.pytorch.models import export
+from hydratune.backends.pytorch.profiler import profiled
+from hydratune.checkpoints import Checkpoints, Progress
+from hydratune.data.feed import Step
+from hydratune.errors import first_line
+from hydratune.hub import Publisher
+from hydratune.interrupts import stop_requests, stopping_at_once
+from hydratune.loop import Loop, is_finished
+from hydratune.plan import Plan
+from hydratune.reporting.reporter import Reporter, reporting
+from hydratune.run_folder import RunFolder
+from hydratune.storage import FORMAT_VERSION, write_record
+from hydratune.strategy import Ranks, Strategy
+from hydratune.tasks.base import SCORE_ROWS, Metrics
+from hydratune.tasks.language import LanguageTask
+
+log = logging.getLogger(__name__)
+
+SAMPLE_TOKENS, SAMPLE_PROMPT_CHARS = 64, 200
+LIBRARIES = ("hydratune", "torch", "transformers", "tokenizers", "datasets", "peft", "numpy")
+
+
+class Session:
+    def __init__(self, plan: Plan, folder: RunFolder, strategy: Strategy, ranks: Ranks) -> None:
+        self.plan, self.folder, self.strategy, self.ranks = plan, folder, strategy, ranks
+        self.config = plan.config
+        self.checkpoints = Checkpoints(folder.checkpoints, self.config.trainer.keep, ranks)
+        self.progress = self.checkpoints.latest()
+        self.publisher = Publisher(self.config) if self.config.hub.repo and ranks.is_main else None
+
+    def run(self) -> dict[str, Any]:
+        try:
+            with ExitStack() as stack:
+                stack.enter_context(stopping_at_once())
+                reporter = Reporter()
+                if self.ranks.is_main:
+                    reporter = stack.enter_context(
+                        reporting(self.folder, self.config, self.plan.total_steps, self.progress)
+                    )
+                if self.publisher:
+                    stack.enter_context(closing(self.publisher))
+                if not self._is_finished():
+                    self._train(reporter)
+                return self._finish(reporter) if self._is_finished() else self._conclude("interrupted")
+        except KeyboardInterrupt:
+            self._write_result("interrupted", [self.strategy.describe()])
+            raise
+        except Exception as error:
+            self._write_result("failed", [self.strategy.describe()], error=first_line(error))
+            raise
+
+    def _is_finished(self) -> bool:
+        return is_finished(self.config.trainer, self.plan.total_steps, self.progress)
+
+    def _train(self, reporter: Reporter) -> None:
+        plan, progress = self.plan, self.progress
+        if progress.step:
+            log.info("Resuming after step %d of %d.", progress.step, plan.total_steps)
+            self.strategy.load(self.checkpoints.path(progress.step), with_optimizer=True)
+        loop = Loop(
+            self.config.trainer, plan.total_steps, plan.goal, self.strategy, self._validate, self._save, reporter
+        )
+        with stop_requests() as signalled, ExitStack() as stack:
+            stack.callback(self.checkpoints.wait)
+            steps: Iterator[Step] = plan.dataset.feed.steps(after=progress.step)
+            if self.config.profiler.enabled:
+                left = plan.total_steps - progress.step
+                steps = stack.enter_context(
+                    closing(profiled(steps, left, self.config.profiler, self.folder.profile, self.ranks))
+                )
+            loop.run(steps, progress, should_stop=lambda: any(self.ranks.gather(signalled())))
+        self.ranks.gather(None)  # the first rank has committed the last checkpoint
+
+    def _measure(self, split: str) -> Metrics:
+        dataset = self.plan.dataset
+        return dataset.task.measure(dataset.tokens[split].chunks(SCORE_ROWS), self.strategy.score)
+
+    def _validate(self) -> Metrics:
+        task, count = self.plan.dataset.task, self.config.trainer.samples
+        metrics = self._measure("valid")
+        if isinstance(task, LanguageTask) and count and self.ranks.is_main:
+            examples = self.plan.dataset.splits.examples["valid"][:count]
+            if task.kind == "text":
+                examples = [example._replace(text=example.text[:SAMPLE_PROMPT_CHARS]) for example in examples]
+            written = task.continuations(examples, partial(self.strategy.generate, max_new_tokens=SAMPLE_TOKENS))
+            metrics["samples"] = [
+                {"prompt": example.text, "generated": text, "expected": example.second or ""}
+                for example, text in zip(examples, written, strict=False)
+            ]
+        return metrics
+
+    def _save(self, progress: Progress) -> None:
+        self.checkpoints.save(self.strategy.save, progress)
+        if self.publisher and self.config.hub.every_save and not self._is_finished():
+            self.checkpoints.wait()
+            write = partial(export, self.plan.blueprint, self.checkpoints.path(progress.step))
+            scores = {"valid": progress.best} if progress.best_step == progress.step else {}
+            self.publisher.push(write, progress.step, scores, final=False)
+
+    def _finish(self, reporter: Reporter) -> dict[str, Any]:
+        best_step, test = self.progress.best_step, None
+        assert best_step is not None  # the last step is always evaluated
+        best = self.checkpoints.path(best_step)
+        if "test" in self.plan.dataset.tokens:
+            log.info("Scoring the test split with the best model, from step %d.", best_step)
+            self.strategy.load(best, with_optimizer=False)
+            reporter.log(best_step, "test", test := self._measure("test"))
+        if self.ranks.is_main:
+            export(self.plan.blueprint, best, self.folder.model, self.folder.adapter)
+        result = self._conclude("completed", test)
+        if self.publisher:
+            scores = {"valid": self.progress.best, "test": test}
+            self.publisher.push(partial(shutil.copytree, self.folder.model), best_step, scores, final=True)
+        return result
+
+    def _conclude(self, status: str, test: Metrics | None = None) -> dict[str, Any]:
+        return self._write_result(status, self.ranks.gather(self.strategy.describe()), test=test)
+
+    def _write_result(self, status: str, devices: list[dict[str, Any]], **details: Any) -> dict[str, Any]:
+        progress, plan = self.progress, self.plan
+        result = {
+            "format_version": FORMAT_VERSION,
+            "status": status,
+            "steps": progress.step,
+            "best_step": progress.best_step,
+            "metric": plan.goal.metric,
+            "maximize": plan.goal.maximize,
+            "valid": progress.best,
+            "test": None,
+            **details,
+            "data": plan.dataset.splits.summary(),
+            "model": {"name": self.config.model.name, "revision": plan.dataset.base.revision},
+            "tokens": progress.tokens,
+            "train_seconds": round(progress.seconds, 2),
+            "devices": devices,
+            "versions": {"python": platform.python_version()} | {name: version(name) for name in LIBRARIES},
+        }
+        if self.ranks.is_main:
+            write_record(self.folder.result, result)
+        return result

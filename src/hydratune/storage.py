@@ -1,0 +1,73 @@
+"""Writes that a crash cannot leave half done."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from hydratune.errors import UserError
+
+FORMAT_VERSION = 1
+
+
+class DamagedRecord(UserError):
+    pass
+
+
+def draft_of(path: Path) -> Path:
+    """Where `path` is written until it is whole. The suffix stays, since writers go by it."""
+    return path.with_name(f".draft-{path.name}")
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        # Renamed first, so that a half-deleted folder is never taken for a whole one.
+        doomed = path.with_name(f".removed-{path.name}")
+        shutil.rmtree(doomed, ignore_errors=True)
+        shutil.rmtree(path.rename(doomed))
+    else:
+        path.unlink(missing_ok=True)
+
+
+def commit(draft: Path, path: Path) -> None:
+    """Flush a file or folder to the disk, then give it its real name."""
+    for written in [*draft.rglob("*"), draft]:
+        descriptor = os.open(written, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    if draft.is_dir():
+        remove(path)
+    draft.replace(path)
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a place to write a file or folder, which becomes `path` only if the block succeeds."""
+    draft = draft_of(path)
+    remove(draft)
+    try:
+        yield draft
+        commit(draft, path)
+    finally:
+        remove(draft)
+
+
+def write_record(path: Path, record: dict[str, Any]) -> None:
+    with atomic(path) as draft:
+        text = json.dumps({"format_version": FORMAT_VERSION, **record}, indent=2, ensure_ascii=False)
+        draft.write_text(text + "\n", encoding="utf-8")
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    try:
+        record = json.loads(path.read_text(encoding="utf-8"))
+    except ValueError as error:
+        raise DamagedRecord(f"{path} is damaged ({error}). Restore it from a copy.") from error
+    if (version := record["format_version"]) > FORMAT_VERSION:
+        raise UserError(f"{path} has format version {version}, which is newer than this hydratune. Upgrade hydratune.")
+    return record

@@ -1,0 +1,1 @@
+"""How examples become tokens and targets, and how scores become metrics and predictions."""

@@ -1,0 +1,109 @@
+"""What every task provides."""
+
+import hashlib
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from hydratune.config.schema import DataConfig
+from hydratune.data.examples import Example
+from hydratune.data.tokens import Tokens, batched
+from hydratune.errors import UserError, first_line
+
+Metrics = dict[str, Any]
+ExtraMetric = Callable[..., Metrics]  # takes predictions= and references=
+
+TOKENIZE_ROWS = 2_048
+SCORE_ROWS = 4_096
+ENCODING_VERSION = 1  # raise it when a change here gives other tokens for the same text, to retire cached ones
+
+
+class Outcomes(NamedTuple):
+    """One entry for each example: all that the metrics need, and far smaller than its logits."""
+
+    loss: np.ndarray
+    predicted: np.ndarray
+    expected: np.ndarray
+
+
+@dataclass(frozen=True)
+class Goal:
+    """The validation metric that picks the best model."""
+
+    metric: str
+    maximize: bool
+
+    def is_gain(self, metrics: Metrics, best: Metrics | None) -> bool:
+        if best is None:
+            return True
+        return metrics[self.metric] > best[self.metric] if self.maximize else metrics[self.metric] < best[self.metric]
+
+
+@dataclass
+class Task(ABC):
+    tokenizer: Any
+    data: DataConfig
+    labels: list[str]
+    extra_metrics: Sequence[ExtraMetric] = ()
+
+    kind: ClassVar[str]
+    main_metric: ClassVar[str]
+
+    @property
+    def max_length(self) -> int:
+        return self.tokenizer.model_max_length
+
+    @abstractmethod
+    def _tokenize(self, examples: list[Example], max_length: int) -> Tokens: ...
+
+    @abstractmethod
+    def targets(self, examples: list[Example]) -> np.ndarray | None: ...
+
+    @abstractmethod
+    def outcomes(self, rows: Tokens, scores: np.ndarray) -> Outcomes:
+        """Judge a strategy's scores: logits for a classifier, each example's summed loss for a language model."""
+
+    @abstractmethod
+    def _metrics(self, outcomes: Outcomes) -> Metrics: ...
+
+    def tokenize(self, examples: list[Example], max_length: int | None = None) -> Tokens:
+        parts = batched(examples, TOKENIZE_ROWS)
+        return Tokens.join([self._tokenize(part, max_length or self.max_length) for part in parts])
+
+    def encode(self, examples: list[Example]) -> Tokens:
+        return replace(self.tokenize(examples), targets=self.targets(examples))
+
+    def measure(self, chunks: Iterable[Tokens], score: Callable[[Tokens], np.ndarray]) -> Metrics:
+        """Score every row once, a chunk at a time."""
+        parts = [self.outcomes(rows, score(rows)) for rows in chunks]
+        outcomes = Outcomes(*map(np.concatenate, zip(*parts, strict=True)))
+        metrics = {"examples": len(outcomes.loss), "loss": float(outcomes.loss.mean())}
+        if not np.isfinite(metrics["loss"]):
+            return metrics
+        metrics |= self._metrics(outcomes)
+        for metric in self.extra_metrics:
+            try:
+                values = metric(predictions=outcomes.predicted.tolist(), references=outcomes.expected.tolist())
+            except (ValueError, TypeError) as error:
+                raise UserError(f"extra_metrics: a metric does not fit this task: {first_line(error)}") from error
+            metrics |= {name: np.asarray(value).tolist() for name, value in values.items()}
+        return metrics
+
+    @cached_property
+    def signature(self) -> str:
+        """A digest of all that decides the tokens of a text."""
+        tokenizer, data = self.tokenizer, self.data
+        if tokenizer.is_fast:
+            # Truncation and padding are state that the last call left behind.
+            tokenizer.backend_tokenizer.no_truncation()
+            tokenizer.backend_tokenizer.no_padding()
+        rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else [tokenizer.get_vocab(), repr(tokenizer)]
+        settings = [ENCODING_VERSION, self.kind, self.max_length, data.joiner, data.loss_on, data.chat_template]
+        traits = ("chat_template", "truncation_side", "model_input_names", "eos_token", "split_special_tokens")
+        described = [rules, settings, [getattr(tokenizer, trait) for trait in traits]]
+        return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:32]
