@@ -84,9 +84,10 @@ def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
 def microbatches(lengths: np.ndarray, budget: int, padded: bool = False) -> list[np.ndarray]:
     """Rows, longest first, in groups of at most `budget` tokens. A longer row is a group of its own."""
     order = np.argsort(-lengths, kind="stable")
+    even_share = lengths.sum() / max(-(-lengths.sum() // budget), 1)  # a tiny last group would be slow
     cuts, used, widest = [], 0, 0
     for place, length in enumerate(lengths[order].tolist()):
-        if not used or used + (widest if padded else length) > budget:
+        if not used or used + (widest if padded else length) > budget or (used >= even_share and not padded):
             cuts.append(place)
             used, widest = 0, length
         used += widest if padded else length

@@ -1,5 +1,6 @@
 """Losses as sums. The step divides once by its count of targets, so how a batch is cut cannot change the update."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from hydratune.strategy import Objective
 
 CPU_BLOCK_LOGITS = 1 << 20  # what stays in the cache between passes
 GPU_BLOCK_LOGITS = 1 << 27
+LOG2_E = 1 / math.log(2)  # on a CPU, exp2 is three times as fast as exp
 
 
 def summed_loss(logits: Tensor, rows: Tokens, objective: Objective) -> Tensor:
@@ -29,8 +31,10 @@ def summed_loss(logits: Tensor, rows: Tokens, objective: Objective) -> Tensor:
 
 
 def token_losses(logits_RV: Tensor, rows: Tokens) -> Tensor:
-    """The cross-entropy of each scored token. Its backward pass uses up the logits."""
-    return _CrossEntropy.apply(logits_RV, to_device(rows.ids[rows.marks > 0].astype(np.int64), logits_RV.device))
+    """The cross-entropy of each scored token. It ignores further rows of logits, and in training uses them all up."""
+    targets = rows.ids[rows.marks > 0].astype(np.int64)
+    padded = np.pad(targets, (0, len(logits_RV) - len(targets)))
+    return _CrossEntropy.apply(logits_RV, to_device(padded, logits_RV.device))[: len(targets)]
 
 
 class _CrossEntropy(torch.autograd.Function):
@@ -45,7 +49,7 @@ class _CrossEntropy(torch.autograd.Function):
             log_p_R1 = log_p_RV.gather(1, target_R1)
             losses.append(-log_p_R1[:, 0])
             if ctx.needs_input_grad[0]:  # the gradient is softmax minus one-hot
-                block_RV.copy_(log_p_RV.exp_().scatter_(1, target_R1, log_p_R1.expm1()))
+                block_RV.copy_(log_p_RV.mul_(LOG2_E).exp2_().scatter_(1, target_R1, log_p_R1.expm1()))
         ctx.gradient_RV = logits_RV.detach()
         return torch.cat(losses)
 

@@ -46,9 +46,8 @@ def build_model(blueprint: Blueprint) -> tuple[Any, Any]:
 
 def load_exported(folder: Path, is_language: bool, dtype: torch.dtype = torch.float32) -> Any:
     with loading(str(folder)):
-        return auto_class(is_language).from_pretrained(
-            folder, dtype=dtype, use_safetensors=True, trust_remote_code=False
-        )
+        model = auto_class(is_language).from_pretrained(folder, dtype=dtype, use_safetensors=True, trust_remote_code=False)
+    return model.requires_grad_(False)
 
 
 def trained_parameters(model: Any) -> dict[str, nn.Parameter]:

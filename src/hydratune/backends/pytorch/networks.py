@@ -23,9 +23,14 @@ class Network(Protocol):
     padded: bool
 
     def __call__(self, rows: Tokens) -> Tensor:
-        """Logits: a row for each example of a classifier, or for each scored token of a language model."""
+        """Logits: a row for each example of a classifier, or for each scored token of a language model.
+
+        The latter are only fit for a softmax, and spare rows may follow them.
+        """
 
     def weights_changed(self) -> None: ...
+
+    def overwrites_gradients_of(self) -> list[Tensor]: ...
 
 
 class PaddedNetwork:
@@ -58,6 +63,9 @@ class PaddedNetwork:
     def weights_changed(self) -> None:
         pass
 
+    def overwrites_gradients_of(self) -> list[Tensor]:
+        return []
+
 
 def choose_network(model: Any, device: torch.device, dtype: torch.dtype, hardware: HardwareConfig) -> Network:
     obstacle = packing_obstacle(model, device) if hardware.packed else "hardware.packed is off"
@@ -82,9 +90,11 @@ def packing_obstacle(model: Any, device: torch.device) -> str | None:
     model.eval()
     expected = PaddedNetwork(model, device, torch.float32)(rows)
     try:
-        difference = (PackedNetwork(model, device, torch.float32)(rows) - expected).abs().max()
+        packed = PackedNetwork(model, device, torch.float32)(rows)[: len(expected), : expected.shape[1]]
     except (AttributeError, TypeError) as error:
         return f"this model is built unlike others of its family ({error})"
-    if not difference <= PROBE_TOLERANCE * expected.abs().max():
+    if model.can_generate():
+        packed, expected = packed.log_softmax(1), expected.log_softmax(1)
+    if not (difference := (packed - expected).abs().max()) <= PROBE_TOLERANCE * expected.abs().max():
         return f"packed logits differ from this model's own by {difference:.2g}"
     return None

@@ -1,6 +1,7 @@
 """AdamW with clipping and fp16's loss scaling folded into one fused pass that never waits for the device."""
 
 from collections.abc import Mapping
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -58,7 +59,7 @@ class AdamW:
             parameters = [self.parameters[name] for name in counts]
             adamw(
                 parameters,
-                [gradient(parameter) for parameter in parameters],
+                [cast(Tensor, parameter.grad) for parameter in parameters],
                 [self.moments[name][0] for name in counts],
                 [self.moments[name][1] for name in counts],
                 [],
@@ -78,16 +79,3 @@ class AdamW:
             grows = self.steps_since_overflow.add_(1) % GROWTH_INTERVAL == 0
             self.scale.mul_(torch.where(overflow, 0.5, 1.0 + grows))
             self.steps_since_overflow.mul_(~overflow)
-
-
-def gradient(parameter: Tensor) -> Tensor:
-    if parameter.grad is None:
-        parameter.grad = torch.zeros_like(parameter)
-    return parameter.grad
-
-
-def squared_norm(parameters: list[Tensor]) -> Tensor:
-    gradients = [gradient(parameter).view(-1) for parameter in parameters]
-    if gradients[0].is_cpu:  # a dot product is faster there, and rounds less, than torch's norm
-        return torch.stack([values @ values for values in gradients]).sum()
-    return torch.nn.utils.get_total_norm(gradients).square()

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from hydratune.backends.pytorch.generation import generate
+from hydratune.backends.pytorch.gradients import Gradients
 from hydratune.backends.pytorch.losses import summed_loss
 from hydratune.backends.pytorch.models import build_model, trained_parameters
-from hydratune.backends.pytorch.optimizer import AdamW, squared_norm
+from hydratune.backends.pytorch.optimizer import AdamW
 from hydratune.backends.pytorch.scorer import Scorer
 from hydratune.backends.pytorch.tensors import load_tensors, load_weights, save_tensors
 from hydratune.config.schema import Config
@@ -23,6 +24,7 @@ class SingleDevice(Scorer):
         self.blueprint, self.objective, self.ranks = blueprint, objective, ranks
         super().__init__(build_model(blueprint)[0], config.hardware)
         self.parameters = self._own_parameters()
+        self.gradients = Gradients(self.parameters.values(), self.network.overwrites_gradients_of())
         self.optimizer = AdamW(self.parameters, config.trainer, scales_loss=self.precision == "fp16")
 
     def _own_parameters(self) -> dict[str, Tensor]:
@@ -43,7 +45,7 @@ class SingleDevice(Scorer):
 
     def _accumulate(self, rows: Tokens, step: Step) -> Tensor:
         def accumulate(groups: list[np.ndarray]) -> Tensor:
-            self._clear_gradients()
+            self.gradients.clear(lazily=bool(groups))
             total = torch.zeros((), device=self.device)
             for index, group in enumerate(groups):
                 self._seed(step, index)
@@ -64,12 +66,8 @@ class SingleDevice(Scorer):
         else:
             torch.get_device_module(self.device).manual_seed(seed)
 
-    def _clear_gradients(self) -> None:
-        for parameter in self.parameters.values():
-            parameter.grad = None
-
     def _squared_norm(self) -> Tensor:
-        return squared_norm(list(self.parameters.values()))
+        return self.gradients.squared_norm()
 
     def generate(self, prompts: list[list[int]], max_new_tokens: int) -> list[list[int]]:
         assert self.blueprint.end_id is not None

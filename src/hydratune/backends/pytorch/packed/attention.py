@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hydratune.backends.pytorch.packed.dropout import keep_mask
+from hydratune.backends.pytorch.packed.dropout import noise
 from hydratune.backends.pytorch.packed.pack import Pack
 
 # Beyond this width the scores take too much memory, and torch's kernel, which never stores them, is the better choice.
@@ -48,8 +49,30 @@ class Attention:
         rate = pack.rate(self.dropout)
         if pack.fused or (not rate and query.shape[2] > MAX_EXPLICIT_WIDTH):
             return functional.scaled_dot_product_attention(query, key, value, bias_W1LL, rate, scale=self.scale)
-        # On a CPU, plain matrix products are several times as fast as that kernel.
-        weights_WHLL = ((query * self.scale) @ key.contiguous().mT).add_(bias_W1LL).softmax(-1)
-        if rate:
-            return (weights_WHLL * keep_mask(weights_WHLL, rate)) @ value / (1 - rate)
-        return weights_WHLL @ value
+        return _ExplicitAttention.apply(query, key, value, bias_W1LL, self.scale, rate)
+
+
+class _ExplicitAttention(torch.autograd.Function):
+    """Plain matrix products, which on a CPU are several times as fast as torch's kernel, with all else in place."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float, rate: float) -> Tensor:
+        query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
+        scores_WHLL = query @ key.mT
+        weights_WHLL = torch.add(bias, scores_WHLL, alpha=scale, out=scores_WHLL).softmax(-1)
+        kept_WHLL = noise(weights_WHLL, rate).mul_(weights_WHLL) if rate else weights_WHLL
+        mixed_WHLD = kept_WHLL @ value
+        ctx.save_for_backward(query, key, value, weights_WHLL, kept_WHLL, mixed_WHLD)
+        ctx.scale = scale
+        return mixed_WHLD
+
+    @staticmethod
+    def backward(ctx: Any, grad_WHLD: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, weights_WHLL, kept_WHLL, mixed_WHLD = ctx.saved_tensors
+        grad_WHLD = grad_WHLD.contiguous()
+        value_grad = kept_WHLL.mT @ grad_WHLD
+        grad_WHLD = grad_WHLD * ctx.scale
+        # The softmax's gradient needs each row's weighted mean of its gradients, which is cheaper from the outputs.
+        mean_WHL1 = (grad_WHLD * mixed_WHLD).sum(-1, keepdim=True)
+        scores_grad = (grad_WHLD @ value.mT).mul_(kept_WHLL).addcmul_(weights_WHLL, mean_WHL1, value=-1)
+        return scores_grad @ key, scores_grad.mT @ query, value_grad, None, None, None

@@ -10,7 +10,7 @@ from torch.nn import functional
 from hydratune.backends.pytorch.packed.attention import Attention
 from hydratune.backends.pytorch.packed.pack import Pack
 from hydratune.backends.pytorch.packed.parts import Block, Embedding, Head, Layer
-from hydratune.backends.pytorch.packed.projection import Projection
+from hydratune.backends.pytorch.packed.projection import Projection, VocabularyProjection
 
 Parts = tuple[Embedding, list[Block], Head]
 
@@ -177,7 +177,7 @@ def _gpt2_scale(config: Any, index: int) -> float:
 
 def _decoder_head(model: Any, norm: Layer) -> Head:
     if hasattr(model, "lm_head"):
-        return Head("scored", Projection(model.lm_head, centered=True), norm)
+        return Head("scored", VocabularyProjection(model.lm_head), norm)
     return Head("last", model.score, norm)
 
 

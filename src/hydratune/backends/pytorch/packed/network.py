@@ -20,6 +20,7 @@ class PackedNetwork:
     def __init__(self, model: Any, device: torch.device, dtype: torch.dtype, recompute: bool = False) -> None:
         self.model, self.device, self.dtype, self.recompute = model, device, dtype, recompute
         self.embedding, self.blocks, self.head = FAMILIES[model.config.model_type](model)
+        self.projections = [projection for block in self.blocks for projection in block.projections]
         self.fused_attention = device.type != "cpu"
 
     def __call__(self, rows: Tokens) -> Tensor:
@@ -40,6 +41,10 @@ class PackedNetwork:
         return hidden_TC
 
     def weights_changed(self) -> None:
-        for part in [self.head.output, *(projection for block in self.blocks for projection in block.projections)]:
-            if isinstance(part, Projection):
-                part.weights_changed()
+        for projection in self.projections:
+            projection.weights_changed()
+        if isinstance(self.head.output, Projection):
+            self.head.output.weights_changed()
+
+    def overwrites_gradients_of(self) -> list[Tensor]:
+        return [weight for projection in self.projections for weight in projection.weights]

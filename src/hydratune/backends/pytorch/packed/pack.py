@@ -11,7 +11,7 @@ from hydratune.backends.pytorch.devices import to_device
 from hydratune.backends.pytorch.packed.windows import lay_out, round_up
 from hydratune.data.tokens import Tokens
 
-TOKEN_STEP = 32  # token counts are rounded up to this, since each new shape builds new kernels
+TOKEN_STEP = 16  # token counts are rounded up to this, since each new shape builds new kernels
 CPU_SHARED_WIDTH = 48
 
 

@@ -6,11 +6,12 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn import functional
 
 from hydratune.backends.pytorch.packed.attention import Attention
 from hydratune.backends.pytorch.packed.dropout import dropout
-from hydratune.backends.pytorch.packed.pack import Pack
+from hydratune.backends.pytorch.packed.pack import TOKEN_STEP, Pack
 from hydratune.backends.pytorch.packed.projection import Projection
 from hydratune.data.tokens import Tokens
 
@@ -27,7 +28,10 @@ class Embedding:
     first_position: int = 0
 
     def __call__(self, pack: Pack) -> Tensor:
-        hidden_TC = self.words(pack.ids_T)
+        if type(self.words) is nn.Embedding and pack.ids_T.is_cpu:  # a dense gradient is as large as the whole table
+            hidden_TC = functional.embedding(pack.ids_T, self.words.weight, self.words.padding_idx, sparse=True)
+        else:
+            hidden_TC = self.words(pack.ids_T)
         if self.types:
             hidden_TC = hidden_TC + self.types(pack.types_T)
         if self.positions:
@@ -94,7 +98,8 @@ class Head:
                 return rows.offsets[1:] - 1
             case "mean":
                 return np.arange(len(rows.ids))
-        return np.flatnonzero(rows.marks) - 1  # each scored token is predicted from the one before
+        predicting = np.flatnonzero(rows.marks) - 1  # each scored token is predicted from the one before
+        return np.pad(predicting, (0, -len(predicting) % TOKEN_STEP))
 
     def __call__(self, hidden_RC: Tensor, pack: Pack) -> Tensor:
         hidden_RC = self.norm(hidden_RC) if self.norm else hidden_RC

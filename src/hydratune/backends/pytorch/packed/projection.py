@@ -1,48 +1,82 @@
 """Linear layers in the compute precision, from fp32 weights that stay in the stock model."""
 
-from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from hydratune.backends.pytorch.gradients import add_gradient
 from hydratune.backends.pytorch.packed import onednn
 from hydratune.backends.pytorch.packed.dropout import dropout
 from hydratune.backends.pytorch.packed.pack import Pack
+from hydratune.backends.pytorch.packed.windows import round_up
+
+VOCABULARY_STEP = 64  # a ragged width costs a quarter of the speed
 
 
 class Projection:
     """Layers that read the same input, as one matrix product. Each is a Linear or GPT-2's Conv1D, with LoRA or not."""
 
-    def __init__(self, *layers: Any, centered: bool = False) -> None:
-        """`centered` subtracts the mean output, which a softmax ignores and bf16 would spend its digits on."""
-        self.layers, self.centered = layers, centered
+    def __init__(self, *layers: Any, ) -> None:
+        self.layers = layers
         self.bases = [getattr(layer, "base_layer", layer) for layer in layers]
         self.adapted = any(hasattr(layer, "lora_A") for layer in layers)
         self.transposed = not isinstance(self.bases[0], nn.Linear)  # Conv1D stores its weight as (in, out)
         self.widths = [base.weight.shape[self.transposed] for base in self.bases]
-        self.copy: WorkingCopy | None = None
+        self._copies: dict[str, Any] = {}
+        self._spare: Tensor | None = None
 
     def __call__(self, inputs_TC: Tensor, pack: Pack) -> Tensor:
         inputs_TC = inputs_TC.to(pack.dtype)
-        if self.copy is None or self.copy.dtype != pack.dtype:
-            self.copy = WorkingCopy(self, pack.dtype)
-        weights = [base.weight for base in self.bases]
-        biases = [base.bias for base in self.bases if base.bias is not None]
-        if torch.is_grad_enabled():
-            outputs_TC = _Linear.apply(self, inputs_TC, *weights, *biases)
-        else:
-            outputs_TC = onednn.linear(inputs_TC, self.copy.packed, self.copy.bias)
+        outputs_TC = _Linear.apply(self, inputs_TC, self.bases[0].weight)
         return self._with_adapters(outputs_TC, inputs_TC, pack) if self.adapted else outputs_TC
+
+    @property
+    def weights(self) -> list[Tensor]:
+        return [base.weight for base in self.bases]
+
+    @property
+    def biases(self) -> list[Tensor]:
+        return [base.bias for base in self.bases if base.bias is not None]
 
     @property
     def trains(self) -> bool:
         return self.bases[0].weight.requires_grad
 
+    def product(self, inputs_TC: Tensor) -> Tensor:
+        return onednn.linear(inputs_TC, self.matrix(inputs_TC.dtype), self.bias(inputs_TC.dtype))
+
     def weights_changed(self) -> None:
         if self.trains:
-            self.copy = None
+            self._copies.clear()
+
+    def matrix(self, dtype: torch.dtype, backward: bool = False) -> Tensor:
+        """The weights for `onednn.linear`, as (out, in) or, `backward`, as (in, out). Frozen ones are prepacked."""
+        key = "trained" if self.trains else "backward" if backward else "forward"
+        if key not in self._copies:
+            if self.trains:
+                self._copies[key] = self._spare = self._joined(dtype, self._spare)
+            else:
+                self._copies[key] = onednn.prepack(self._joined(dtype).T if backward else self._joined(dtype))
+        return self._copies[key].T if self.trains and backward else self._copies[key]
+
+    def bias(self, dtype: torch.dtype) -> Tensor | None:
+        if "bias" not in self._copies:
+            self._copies["bias"] = torch.cat(self.biases).to(dtype) if self.biases else None
+        return self._copies["bias"]
+
+    def _joined(self, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
+        parts = [weight.detach().T if self.transposed else weight.detach() for weight in self.weights]
+        if len(parts) == 1 and dtype == parts[0].dtype:
+            return parts[0]
+        if out is None:
+            shape = (sum(self.widths), parts[0].shape[1])
+            strides = (1, shape[0]) if self.transposed else (shape[1], 1)  # as stored, so that copying is sequential
+            out = parts[0].new_empty_strided(shape, strides, dtype=dtype)
+        for part, place in zip(parts, out.split(self.widths), strict=True):
+            place.copy_(part)
+        return out
 
     def _with_adapters(self, outputs_TC: Tensor, inputs_TC: Tensor, pack: Pack) -> Tensor:
         parts = list(outputs_TC.split(self.widths, dim=1))
@@ -55,57 +89,49 @@ class Projection:
         return torch.cat(parts, dim=1)
 
 
-class WorkingCopy:
-    """A projection's weights as one (out, in) matrix in the compute precision, valid until they change."""
+class VocabularyProjection(Projection):
+    """A language model's output layer. Its logits are for a softmax: shifted, and padded with minus infinity."""
 
-    def __init__(self, projection: Projection, dtype: torch.dtype) -> None:
-        parts = [base.weight.detach() for base in projection.bases]
-        self.parts = [part.T if projection.transposed else part for part in parts]
-        self.dtype, self.centered = dtype, projection.centered
-        biases = [base.bias.detach() for base in projection.bases if base.bias is not None]
-        self.bias = torch.cat(biases).to(dtype) if biases else None
+    def __init__(self, layer: Any) -> None:
+        super().__init__(layer)
+        self.words = self.widths[0]
+        self.widths = [round_up(self.words, VOCABULARY_STEP)]
 
-    def _build(self) -> Tensor:
-        parts = self.parts
-        if self.centered and self.dtype != parts[0].dtype:
-            return torch.sub(parts[0], parts[0].mean(0), out=torch.empty_like(parts[0], dtype=self.dtype))
-        return parts[0].to(self.dtype) if len(parts) == 1 else torch.cat([part.to(self.dtype) for part in parts])
+    def product(self, inputs_TC: Tensor) -> Tensor:
+        logits_RV = super().product(inputs_TC)
+        logits_RV[:, self.words :] = -torch.inf
+        return logits_RV
 
-    @cached_property
-    def plain(self) -> Tensor:
-        return self._build()
-
-    @cached_property
-    def packed(self) -> Tensor:
-        return onednn.prepack(self._build())
-
-    @cached_property
-    def packed_transpose(self) -> Tensor:
-        return onednn.prepack(self._build().T)
+    def _joined(self, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
+        weight = self.weights[0].detach()
+        out = weight.new_zeros(self.widths[0], weight.shape[1], dtype=dtype) if out is None else out
+        # GPT-2's logits all lie near -100, where bf16 has steps of 0.5. Without their common part they are exact to 0.05.
+        mean = weight.mean(0)
+        for rows, place in zip(weight.split(1024), out[: self.words].split(1024), strict=True):
+            place.copy_(rows - mean)
+        return out
 
 
 class _Linear(torch.autograd.Function):
-    """Computes with the working copy and sends the gradients to the fp32 weights."""
+    """Computes with a copy of the weights, and adds their gradients straight to the fp32 originals'."""
 
     @staticmethod
-    def forward(ctx: Any, projection: Projection, inputs_TC: Tensor, *parameters: Tensor) -> Tensor:
+    def forward(ctx: Any, projection: Projection, inputs_TC: Tensor, weight: Tensor) -> Tensor:
+        """`weight` only tells autograd whether there is anything to train."""
         ctx.projection = projection
-        copy = projection.copy
-        assert copy is not None
-        if not projection.trains:  # prepacking pays only for weights that outlive the step
-            return onednn.linear(inputs_TC, copy.packed, copy.bias)
-        ctx.save_for_backward(inputs_TC)
-        return onednn.linear(inputs_TC, copy.plain, copy.bias)
+        if projection.trains:
+            ctx.save_for_backward(inputs_TC)
+        return projection.product(inputs_TC)
 
     @staticmethod
-    def backward(ctx: Any, grad_TC: Tensor) -> tuple[Tensor | None, ...]:
-        projection, copy = ctx.projection, ctx.projection.copy
-        if not projection.trains:
-            return None, onednn.linear(grad_TC, copy.packed_transpose), *[None] * (len(ctx.needs_input_grad) - 2)
-        (inputs_TC,) = ctx.saved_tensors
-        if projection.transposed:
-            weight_grads = onednn.linear(inputs_TC.T, grad_TC.T).split(projection.widths, dim=1)
-        else:
-            weight_grads = onednn.linear(grad_TC.T, inputs_TC.T).split(projection.widths)
-        bias_grads = () if copy.bias is None else grad_TC.sum(0).split(projection.widths)
-        return None, onednn.linear(grad_TC, copy.plain.T), *weight_grads, *bias_grads
+    def backward(ctx: Any, grad_TC: Tensor) -> tuple[None, Tensor, None]:
+        projection = ctx.projection
+        if projection.trains:
+            (inputs_TC,) = ctx.saved_tensors
+            left_TC, right_TC = (inputs_TC, grad_TC) if projection.transposed else (grad_TC, inputs_TC)
+            grads = onednn.linear(left_TC.T, right_TC.T).split(projection.widths, dim=int(projection.transposed))
+            if projection.biases:
+                grads += grad_TC.sum(0).split(projection.widths)
+            for parameter, grad in zip(projection.weights + projection.biases, grads, strict=True):
+                add_gradient(parameter, grad[: len(parameter)])
+        return None, onednn.linear(grad_TC, projection.matrix(grad_TC.dtype, backward=True)), None

@@ -1,0 +1,40 @@
+"""hydratune's optimizer steps on one workload, in its ordinary shuffled order, warmed up as the peer is."""
+
+import argparse
+from itertools import islice
+
+from measure import device_time, print_figures
+from workloads import WORKLOADS, add_locations, located
+
+import hydratune
+from hydratune.backends.pytorch.single import SingleDevice
+from hydratune.plan import make_plan
+from hydratune.process import tune_process
+from hydratune.run_folder import RunFolder
+from hydratune.strategy import Ranks
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("overrides", nargs="*", help="more settings, as for experiments.train")
+    parser.add_argument("--steps", type=int, help="timed optimizer steps, after as many untimed")
+    add_locations(parser)
+    args = parser.parse_intermixed_args()
+    work = located(args.workload, args)
+    tune_process()
+    config = hydratune.compose(*work.overrides(), *args.overrides)
+    plan = make_plan(config, RunFolder("."))
+    strategy = SingleDevice(config, plan.blueprint, plan.objective, Ranks())
+    marks = [device_time()]
+    for _ in range(2):
+        tokens = 0
+        for step in islice(plan.dataset.feed.steps(after=0), args.steps or work.steps):
+            strategy.train_step(step, work.lr)
+            tokens += len(step.batch.ids)
+        marks.append(device_time())
+    print_figures(tokens_per_s=tokens / (marks[2] - marks[1]), warm_up_s=marks[1] - marks[0])
+
+
+if __name__ == "__main__":
+    main()

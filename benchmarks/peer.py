@@ -1,0 +1,130 @@
+"""The peer: the Hugging Face Trainer, timed on one workload.
+
+`default` is the Trainer as its tutorials set it up. `tuned` adds what an expert would switch on: bf16, length-grouped
+batches and an allocator that keeps freed memory. `compiled` adds torch.compile to that.
+The warm-up runs the same batches first, so no timed step pays for compiling or for a new shape.
+"""
+
+import argparse
+import os
+import tempfile
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+import transformers as hf
+from measure import device_time, print_figures
+from transformers.trainer_pt_utils import get_length_grouped_indices
+from workloads import WORKLOADS, Workload, add_locations, located, read
+
+from hydratune.backends.pytorch.packed.onednn import cpu_has_bf16
+from hydratune.process import tune_process
+
+MODES = ("default", "tuned", "compiled")
+
+
+class Clock(hf.TrainerCallback):
+    """Records the time at the start and after every `steps` optimizer steps."""
+
+    def __init__(self, steps: int) -> None:
+        self.steps, self.marks = steps, [device_time()]
+
+    def on_step_end(self, _: Any, state: Any, *__: Any, **___: Any) -> None:
+        if state.global_step % self.steps == 0:
+            self.marks.append(device_time())
+
+
+def typical_batches(lengths: list[int], size: int, count: int, grouped: bool) -> list[int]:
+    """Pick rows so that a short run sees the padding of a whole epoch.
+
+    Batches are cut from the whole file as the Trainer's own sampler cuts them. `count` of them are then taken, spread
+    evenly from the shortest batch to the longest.
+    """
+    torch.manual_seed(0)
+    order = get_length_grouped_indices(lengths, size) if grouped else torch.randperm(len(lengths)).tolist()
+    batches = [order[i : i + size] for i in range(0, len(order) - size + 1, size)]
+    batches.sort(key=lambda rows: max(lengths[row] for row in rows))
+    picks = [int((i + 0.5) / count * len(batches)) for i in np.random.default_rng(0).permutation(count)]
+    return [row for pick in picks for row in batches[pick]]
+
+
+def build(work: Workload, table: pd.DataFrame) -> tuple[Any, Any, list[dict[str, Any]], Any]:
+    """The model, its tokenizer, the table's examples and their collator."""
+    tokenizer = hf.AutoTokenizer.from_pretrained(work.model)
+    if work.label is None:
+        tokenizer.pad_token = tokenizer.eos_token
+        texts, extra = [table["question"] + "\n" + table["answer"]], {}
+        model = hf.AutoModelForCausalLM.from_pretrained(work.model, dtype=torch.float32)
+        collator = hf.DataCollatorForLanguageModeling(tokenizer, mlm=False)
+    else:
+        codes, classes = pd.factorize(table[work.label], sort=True)
+        texts, extra = [table[name] for name in (work.text, work.text_pair) if name], {"labels": codes.tolist()}
+        model = hf.AutoModelForSequenceClassification.from_pretrained(
+            work.model, num_labels=len(classes), dtype=torch.float32
+        )
+        collator = hf.DataCollatorWithPadding(tokenizer)
+    if work.lora:
+        from peft import LoraConfig, get_peft_model
+
+        kind = "SEQ_CLS" if work.label else "CAUSAL_LM"
+        lora = LoraConfig(task_type=kind, target_modules=list(work.lora), r=8, lora_alpha=32, lora_dropout=0.1)
+        model = get_peft_model(model, lora)
+    columns = {**tokenizer(*(text.tolist() for text in texts), truncation=True, max_length=work.max_length), **extra}
+    return model, tokenizer, [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)], collator
+
+
+def training_arguments(folder: str, work: Workload, mode: str, **more: Any) -> Any:
+    hf.logging.set_verbosity_error()
+    hf.logging.disable_progress_bar()
+    if mode != "default":
+        tune_process()
+    world = int(os.environ.get("WORLD_SIZE", 1))
+    return hf.TrainingArguments(
+        folder,
+        per_device_train_batch_size=work.batch_size // work.accumulation // world,
+        gradient_accumulation_steps=work.accumulation,
+        learning_rate=work.lr,
+        use_cpu=not torch.cuda.is_available(),
+        bf16=mode != "default" and not work.fp32 and (torch.cuda.is_available() or cpu_has_bf16()),
+        torch_compile=mode == "compiled",
+        report_to="none",
+        disable_tqdm=True,
+        **({"ddp_backend": "gloo", "ddp_find_unused_parameters": False} if world > 1 else {}),
+        **more,
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("--mode", choices=MODES, default="tuned")
+    parser.add_argument("--steps", type=int, help="timed optimizer steps, after as many untimed")
+    add_locations(parser)
+    args = parser.parse_args()
+    work = located(args.workload, args)
+    steps = args.steps or work.steps
+    if torch.cuda.is_available():  # a GPU is faster on the whole batch
+        work = replace(work, accumulation=1)
+
+    with tempfile.TemporaryDirectory() as folder:
+        settings = training_arguments(
+            folder, work, args.mode, num_train_epochs=2, save_strategy="no", train_sampling_strategy="sequential"
+        )
+        model, _, examples, collator = build(work, read(work.file))
+        lengths = [len(example["input_ids"]) for example in examples]
+        batches = steps * work.accumulation * settings.world_size
+        rows = typical_batches(lengths, settings.per_device_train_batch_size, batches, args.mode != "default")
+        trainer = hf.Trainer(model, settings, data_collator=collator, train_dataset=[examples[row] for row in rows])
+        trainer.add_callback(clock := Clock(steps))
+        trainer.train()
+
+    started, warm, ended = clock.marks
+    tokens = sum(lengths[row] for row in rows)
+    if settings.process_index == 0:
+        print_figures(tokens_per_s=tokens / (ended - warm), warm_up_s=warm - started)
+
+
+if __name__ == "__main__":
+    main()
