@@ -72,7 +72,12 @@ def build(work: Workload, table: pd.DataFrame) -> tuple[Any, Any, list[dict[str,
         lora = LoraConfig(task_type=kind, target_modules=list(work.lora), r=8, lora_alpha=32, lora_dropout=0.1)
         model = get_peft_model(model, lora)
     columns = {**tokenizer(*(text.tolist() for text in texts), truncation=True, max_length=work.max_length), **extra}
-    return model, tokenizer, [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)], collator
+    return (
+        model,
+        tokenizer,
+        [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)],
+        collator,
+    )
 
 
 def training_arguments(folder: str, work: Workload, mode: str, **more: Any) -> Any:

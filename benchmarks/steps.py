@@ -1,6 +1,6 @@
 """Training speed beside the Hugging Face Trainer: real tokens a second over whole optimizer steps.
 
-    python benchmarks/steps.py --data DIR [WORKLOAD ...] [--modes default tuned compiled]
+python benchmarks/steps.py --data DIR [WORKLOAD ...] [--modes default tuned compiled]
 """
 
 import argparse

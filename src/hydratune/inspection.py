@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from hydratune.config.schema import Config
+from hydratune.data.examples import Example
 from hydratune.data.splits import classes_of, pick, text_key
 from hydratune.dataset import Dataset, prepare, read_splits
 from hydratune.reporting.console import console, print_table, printable
@@ -69,7 +70,8 @@ def _print_balance(dataset: Dataset) -> None:
 
 def _overlaps(dataset: Dataset) -> list[str]:
     """Duplicates within and across splits, and identical texts that have different labels."""
-    pairs, problems, groups = dataset.task.data.text_pair is not None, [], {}
+    pairs, problems = dataset.task.data.text_pair is not None, []
+    groups: dict[str, dict[str, list[Example]]] = {}
     for split, examples in dataset.splits.examples.items():
         groups[split] = by_text = defaultdict(list)
         for example in examples:

@@ -45,7 +45,7 @@ class RunFolder:
             raise UserError(f"{self.path} is not a run's folder: it has no run.json. Runs are under outputs/.")
         record = read_record(self.record)
         del record["format_version"]
-        return RunRecord(**record | {"config": from_dict(Config, record["config"])})
+        return RunRecord(from_dict(Config, record.pop("config")), **record)
 
     def write(self, record: RunRecord) -> None:
         write_record(self.record, asdict(record))

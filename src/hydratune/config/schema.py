@@ -165,7 +165,7 @@ class PredictConfig:
 
 def flatten(section: Any, prefix: str = "") -> dict[str, Any]:
     """Settings by their dotted keys, as they are typed on the command line."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for entry in fields(section):
         value = getattr(section, entry.name)
         flat |= flatten(value, f"{prefix}{entry.name}.") if is_dataclass(value) else {prefix + entry.name: value}

@@ -26,7 +26,7 @@ def chars(text: str, rng: random.Random) -> str:
     for place in _some([place for place, word in enumerate(words) if len(word) > 3], rng):
         word = words[place]
         at = rng.randrange(1, len(word) - 1)
-        this, following = word[at : at + 2]
+        this, following = word[at], word[at + 1]
         other = rng.choice(string.ascii_lowercase if this.isascii() else word)
         slip = rng.choice([following, this * 2 + following, other + following, following + this])
         words[place] = word[:at] + slip + word[at + 2 :]

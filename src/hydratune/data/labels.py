@@ -80,7 +80,8 @@ def learn_labels(train: list[Example], data: DataConfig, notes: list[str]) -> La
         names.append(min(variants, key=lambda name: (-variants[name], name)))
         if len(variants) > 1:
             notes.append(
-                f"The labels {sorted(variants)} are read as one, {names[-1]!r}. data.exact_labels=true keeps them apart."
+                f"The labels {sorted(variants)} are read as one, {names[-1]!r}. "
+                "data.exact_labels=true keeps them apart."
             )
     if not 2 <= len(names) <= MAX_CLASSES:
         raise UserError(

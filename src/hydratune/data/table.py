@@ -125,7 +125,7 @@ def _find_header(name: str, head: list[Row], header: bool | int | None, wanted: 
     if header or by_name or any(_plain(cell[:200]) in USUAL_HEADINGS for cell in top[first]):
         return first
     if "label" in wanted:
-        label, *others = ["".join(cells[wanted["label"] :][:1]) for _, cells in head]  # type: ignore[misc]
+        label, *others = ["".join(cells[int(wanted["label"]) :][:1]) for _, cells in head]
         if label and label in others:
             return None
     raise UserError(

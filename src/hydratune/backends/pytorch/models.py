@@ -16,6 +16,9 @@ from hydratune.pretrained import loading
 from hydratune.storage import atomic
 from hydratune.strategy import Blueprint
 
+# By default transformers may fetch compiled kernels from the hub.
+NO_REMOTE_CODE = {"trust_remote_code": False, "use_kernels": False}
+
 
 def auto_class(is_language: bool) -> Any:
     return hf.AutoModelForCausalLM if is_language else hf.AutoModelForSequenceClassification
@@ -34,19 +37,24 @@ def build_model(blueprint: Blueprint) -> tuple[Any, Any]:
             revision=blueprint.base.revision,
             dtype=torch.float32,
             use_safetensors=None if settings.allow_pickle else True,
-            trust_remote_code=False,
+            **NO_REMOTE_CODE,
             ignore_mismatched_sizes=True,  # a model tuned for other labels gets a new head
             output_loading_info=True,
         )
     if not settings.lora.rank:
         return model, None
     fresh = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
-    return model, _add_lora(model, settings.lora, sorted({name.rpartition(".")[0] for name in fresh}), blueprint)
+    # peft cannot save a module within a saved one, so a head of several layers is named as a whole.
+    body = f"{model.base_model_prefix}."
+    modules = {name.rpartition(".")[0] if name.startswith(body) else name.partition(".")[0] for name in fresh}
+    return model, _add_lora(model, settings.lora, sorted(modules), blueprint)
 
 
 def load_exported(folder: Path, is_language: bool, dtype: torch.dtype = torch.float32) -> Any:
     with loading(str(folder)):
-        model = auto_class(is_language).from_pretrained(folder, dtype=dtype, use_safetensors=True, trust_remote_code=False)
+        model = auto_class(is_language).from_pretrained(
+            folder, dtype=dtype, use_safetensors=True, **NO_REMOTE_CODE
+        )
     return model.requires_grad_(False)
 
 

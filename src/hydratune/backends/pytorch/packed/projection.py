@@ -18,7 +18,10 @@ VOCABULARY_STEP = 64  # a ragged width costs a quarter of the speed
 class Projection:
     """Layers that read the same input, as one matrix product. Each is a Linear or GPT-2's Conv1D, with LoRA or not."""
 
-    def __init__(self, *layers: Any, ) -> None:
+    def __init__(
+        self,
+        *layers: Any,
+    ) -> None:
         self.layers = layers
         self.bases = [getattr(layer, "base_layer", layer) for layer in layers]
         self.adapted = any(hasattr(layer, "lora_A") for layer in layers)
@@ -105,7 +108,7 @@ class VocabularyProjection(Projection):
     def _joined(self, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
         weight = self.weights[0].detach()
         out = weight.new_zeros(self.widths[0], weight.shape[1], dtype=dtype) if out is None else out
-        # GPT-2's logits all lie near -100, where bf16 has steps of 0.5. Without their common part they are exact to 0.05.
+        # GPT-2's logits all lie near -100, where bf16 has steps of 0.5. So their common part is left out.
         mean = weight.mean(0)
         for rows, place in zip(weight.split(1024), out[: self.words].split(1024), strict=True):
             place.copy_(rows - mean)

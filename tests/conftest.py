@@ -1,0 +1,26 @@
+import pytest
+
+from helpers import write_model
+
+
+@pytest.fixture(scope="session", autouse=True)
+def isolated(tmp_path_factory):
+    """No test touches the user's token cache or hub login."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HYDRATUNE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("HF_TOKEN_PATH", str(tmp_path_factory.mktemp("login") / "token"))
+        patch.delenv("HF_TOKEN", raising=False)
+        yield
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """`models("bert")` is the folder of a small model of that family, with random weights."""
+    root = tmp_path_factory.mktemp("models")
+
+    def folder(family):
+        if not (root / family).exists():
+            write_model(family, root / family)
+        return root / family
+
+    return folder

@@ -1,0 +1,180 @@
+"""Whole optimizer steps against the stock model in a plain PyTorch loop."""
+
+from itertools import islice
+
+import numpy as np
+import pytest
+import torch
+import transformers as hf
+from torch.nn import functional
+
+import hydratune
+from helpers import assert_same_weights, demo_rows, settings, write_csv, write_questions
+from hydratune.backends.pytorch.losses import summed_loss
+from hydratune.backends.pytorch.models import build_model, trained_parameters
+from hydratune.backends.pytorch.optimizer import AdamW
+from hydratune.backends.pytorch.single import SingleDevice
+from hydratune.config.schema import TrainerConfig
+from hydratune.data.tokens import Tokens
+from hydratune.errors import UserError
+from hydratune.plan import make_plan
+from hydratune.run_folder import RunFolder
+from hydratune.schedule import learning_rate
+from hydratune.strategy import Objective, Ranks
+from test_packed import GPU, stock_outputs
+
+LR = 1e-4
+
+
+def start(model, *overrides):
+    config = hydratune.compose(*settings(model, "trainer.batch_size=13", *overrides))
+    plan = make_plan(config, RunFolder("."))
+    steps = list(islice(plan.dataset.feed.steps(0), 5))
+    return plan, SingleDevice(config, plan.blueprint, plan.objective, Ranks()), steps
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=GPU)])
+@pytest.mark.parametrize(
+    ("family", "override"),
+    [
+        ("bert", "hardware.micro_batch_tokens=9999"),
+        ("bert", "hardware.micro_batch_tokens=50"),
+        ("bert", "model.lora.rank=4"),
+        ("electra", "hardware.micro_batch_tokens=70"),
+        ("gpt2", "hardware.micro_batch_tokens=90"),
+        ("gpt2", "hardware.activation_checkpointing=true"),
+        ("llama", "model.lora.rank=4"),
+    ],
+)
+def test_steps_equal_a_plain_loop(models, tmp_path, family, override, device):
+    data = ["data=qa", f"data.path={write_questions(tmp_path / 'qa.jsonl')}"] if family in ("gpt2", "llama") else []
+    recipe = ["model.dropout=0", "trainer.clip=0.5", "trainer.weight_decay=1", f"hardware.device={device}"]
+    plan, strategy, steps = start(models(family), *data, *recipe, override)
+    stock = build_model(plan.blueprint)[0].to(device).train()
+    weights = trained_parameters(stock)
+    groups = [
+        {"params": [weight for weight in weights.values() if weight.ndim > 1], "weight_decay": 1},
+        {"params": [weight for weight in weights.values() if weight.ndim == 1], "weight_decay": 0},
+    ]
+    optimizer = torch.optim.AdamW(groups, lr=LR)
+    for step in steps:
+        loss = stock_outputs(stock, step.batch)[1]
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(weights.values(), 0.5)
+        optimizer.step()
+        optimizer.zero_grad()
+        assert float(strategy.train_step(step, LR)) == pytest.approx(loss.item(), abs=1e-5)
+    assert_same_weights(strategy.parameters, weights, 1e-5)
+
+
+def limit_memory(strategy, tokens):
+    """Run out of memory on a large microbatch, but only after a backward pass has dirtied the gradients."""
+    block = strategy.network.blocks[0]
+    norm = block.mlp_norm
+
+    def overflow(grad):
+        if len(grad) > tokens:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    def watched(hidden):
+        hidden.register_hook(overflow)
+        return norm(hidden)
+
+    block.mlp_norm = watched
+
+
+def test_running_out_of_memory_gives_the_same_step(models):
+    (_, roomy, steps), (_, tight, _) = (start(models("bert"), "model.dropout=0") for _ in range(2))
+    limit_memory(tight, 80)
+    for step in steps:
+        assert float(tight.train_step(step, LR)) == pytest.approx(float(roomy.train_step(step, LR)), abs=1e-6)
+    assert tight.budget < 160
+    assert_same_weights(tight.parameters, roomy.parameters, 1e-5)
+
+
+def test_an_example_that_never_fits_is_explained(models):
+    _, strategy, steps = start(models("bert"))
+    limit_memory(strategy, 1)
+    with pytest.raises(UserError, match=r"data\.max_length"):
+        strategy.train_step(steps[0], LR)
+
+
+@pytest.mark.parametrize("family", ["bert", "gpt2", "llama"])
+def test_a_step_reads_nothing_back_from_the_device(models, tmp_path, monkeypatch, family):
+    """Meta tensors have no values, so any operator that would wait for a GPU raises on them."""
+    monkeypatch.setattr("hydratune.backends.pytorch.scorer.pick_device", lambda hardware: torch.device("meta"))
+    monkeypatch.setattr("hydratune.backends.pytorch.networks.packing_obstacle", lambda model, device: None)
+    monkeypatch.setattr(SingleDevice, "_seed", lambda *_: None)
+    monkeypatch.setattr(hf.PreTrainedModel, "train", torch.nn.Module.train)
+    data = ["data=qa", f"data.path={write_questions(tmp_path / 'qa.jsonl')}"] if family != "bert" else []
+    _, strategy, steps = start(models(family), *data, "hardware.precision=fp16", "hardware.device=auto")
+    loss = strategy.train_step(steps[0], LR)
+    with pytest.raises(RuntimeError, match="meta"):
+        float(loss)
+
+
+@GPU
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_a_gpu_step_never_synchronises_and_learns(models, precision):
+    _, strategy, steps = start(models("bert"), "hardware.device=cuda", f"hardware.precision={precision}")
+    first = float(strategy.train_step(steps[0], 1e-3))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        found = [strategy.train_step(steps[0], 1e-3) for _ in range(40)]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert float(found[-1]) < first / 2
+
+
+def test_loss_scaling_skips_an_overflow_and_equals_torchs_scaler():
+    ours, theirs = (torch.nn.Parameter(torch.ones(2, 2)) for _ in range(2))
+    optimizer = AdamW({"weight": ours}, TrainerConfig(clip=None), scales_loss=True)
+    stock, scaler = torch.optim.AdamW([theirs], lr=0.1), torch.amp.GradScaler("cpu")
+    for factor in (1.0, torch.inf, -3.0, 2.0):
+        ours.grad = theirs.grad = None
+        (ours.square().sum() * factor * optimizer.loss_scale).backward()
+        optimizer.step(0.1, ours.grad.norm())
+        scaler.scale(theirs.square().sum() * factor).backward()
+        scaler.step(stock)
+        scaler.update()
+        torch.testing.assert_close(ours, theirs)
+        assert optimizer.loss_scale == scaler.get_scale()
+
+
+@pytest.mark.parametrize(
+    ("name", "stock_name"), [("linear",) * 2, ("cosine",) * 2, ("constant", "constant_with_warmup")]
+)
+@pytest.mark.parametrize(("warmup", "steps"), [(None, 0), (0.25, 5), (3, 3)])
+def test_schedules_equal_those_of_transformers(name, stock_name, warmup, steps):
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=0.5)
+    stock = hf.get_scheduler(stock_name, optimizer, num_warmup_steps=steps, num_training_steps=20)
+    for step in range(1, 21):
+        ours = learning_rate(TrainerConfig(lr=0.5, schedule=name, warmup=warmup), step, 20)
+        assert ours == pytest.approx(stock.get_last_lr()[0])
+        optimizer.step()
+        stock.step()
+
+
+def test_weights_and_smoothing_follow_their_definitions():
+    logits, weights = torch.tensor([[2.0, -1.0], [0.5, 0.25]]), np.array([1, 3], np.float32)
+    ids = Tokens.from_lists([[1], [1]])
+
+    def loss(task, targets):
+        return summed_loss(logits, Tokens(ids.ids, ids.marks, ids.offsets, targets), Objective(task, weights, 0.2))
+
+    soft = torch.tensor([[0.9, 0.1], [0.1, 0.9]])
+    assert loss("classification", np.array([0, 1])) == pytest.approx(-(soft * weights * logits.log_softmax(1)).sum())
+    each = soft * weights * functional.logsigmoid(logits) + (1 - soft) * functional.logsigmoid(-logits)
+    assert loss("multilabel", np.eye(2, dtype=np.uint8)) == pytest.approx(-each.mean(1).sum())
+
+
+def test_balanced_weights_equal_scikit_learns(models, tmp_path):
+    from sklearn.utils.class_weight import compute_class_weight
+
+    rows = [[row["text"], "rare" if row["label"] == "sport" else "common"] for row in demo_rows()]
+    path = write_csv(tmp_path / "rows.csv", [["text", "label"], *rows])
+    plan, _, _ = start(models("bert"), f"data.path={path}", "trainer.class_weights=balanced")
+    expected = compute_class_weight("balanced", classes=np.arange(2), y=plan.dataset.tokens["train"].targets)
+    assert plan.objective.class_weights == pytest.approx(expected)
+    plan, _, _ = start(models("bert"), f"data.path={path}", "trainer.class_weights={rare:5}")
+    assert plan.objective.class_weights.tolist() == [1, 5]
