@@ -52,9 +52,7 @@ def build_model(blueprint: Blueprint) -> tuple[Any, Any]:
 
 def load_exported(folder: Path, is_language: bool, dtype: torch.dtype = torch.float32) -> Any:
     with loading(str(folder)):
-        model = auto_class(is_language).from_pretrained(
-            folder, dtype=dtype, use_safetensors=True, **NO_REMOTE_CODE
-        )
+        model = auto_class(is_language).from_pretrained(folder, dtype=dtype, use_safetensors=True, **NO_REMOTE_CODE)
     return model.requires_grad_(False)
 
 

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
-CPU_BUDGET, GPU_BUDGET = 2048, 16_384
+CPU_BUDGET, GPU_BUDGET = 1152, 16_384
 
 
 class Scorer:

@@ -30,7 +30,12 @@ def prepack(weight: Tensor) -> Tensor:
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`inputs @ weight.T + bias`, with no gradient. In fp32, torch would use MKL, which runs at half speed on AMD."""
-    if weight.is_mkldnn or (weight.is_cpu and weight.dtype == torch.float32 and _works(weight.dtype)):
+    """`inputs @ weight.T + bias`, with no gradient.
+
+    torch would add the bias in a pass of its own, and in fp32 use MKL, which runs at half speed on AMD processors.
+    """
+    if weight.is_mkldnn or (
+        weight.is_cpu and (weight.dtype == torch.float32 or weight.is_contiguous()) and _works(weight.dtype)
+    ):
         return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
     return functional.linear(inputs, weight, bias)

@@ -33,7 +33,7 @@ class Projection:
     def __call__(self, inputs_TC: Tensor, pack: Pack) -> Tensor:
         inputs_TC = inputs_TC.to(pack.dtype)
         outputs_TC = _Linear.apply(self, inputs_TC, self.bases[0].weight)
-        return self._with_adapters(outputs_TC, inputs_TC, pack) if self.adapted else outputs_TC
+        return self._add_adapters(outputs_TC, inputs_TC, pack) if self.adapted else outputs_TC
 
     @property
     def weights(self) -> list[Tensor]:
@@ -81,15 +81,20 @@ class Projection:
             place.copy_(part)
         return out
 
-    def _with_adapters(self, outputs_TC: Tensor, inputs_TC: Tensor, pack: Pack) -> Tensor:
-        parts = list(outputs_TC.split(self.widths, dim=1))
-        for index, layer in enumerate(self.layers):
-            for name in getattr(layer, "lora_A", ()):
-                down, up = (matrix[name].weight.to(inputs_TC.dtype) for matrix in (layer.lora_A, layer.lora_B))
-                rate = pack.rate(getattr(layer.lora_dropout[name], "p", 0))
-                narrow_TC = functional.linear(dropout(inputs_TC, rate), down)
-                parts[index] = torch.addmm(parts[index], narrow_TC, up.T, alpha=layer.scaling[name])
-        return torch.cat(parts, dim=1)
+    def _add_adapters(self, outputs_TC: Tensor, inputs_TC: Tensor, pack: Pack) -> Tensor:
+        """All adapters at once, each with its own dropout mask. K counts them."""
+        downs, ups = [], []
+        for layer, width in zip(self.layers, self.widths, strict=True):
+            if hasattr(layer, "lora_A"):
+                downs.append(layer.lora_A["default"].weight)
+                up = layer.lora_B["default"].weight
+                ups.append(up if len(up) == width else functional.pad(up, (0, 0, 0, width - len(up))))
+                scale, rate = layer.scaling["default"], getattr(layer.lora_dropout["default"], "p", 0)
+            else:
+                ups.append(inputs_TC.new_empty(width, 0, dtype=torch.float32))
+        dropped_KTC = dropout(inputs_TC.expand(len(downs), -1, -1), pack.rate(rate))
+        narrow_TC = (dropped_KTC @ torch.stack(downs).to(pack.dtype).mT).transpose(0, 1).flatten(1)
+        return outputs_TC.addmm_(narrow_TC, torch.block_diag(*ups).to(pack.dtype).T, alpha=scale)
 
 
 class VocabularyProjection(Projection):
