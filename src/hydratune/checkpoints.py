@@ -23,6 +23,7 @@ class Progress:
     step: int = 0
     tokens: int = 0
     seconds: float = 0.0
+    saving_seconds: float = 0.0  # how long training has waited for checkpoints
     unlogged_losses: list[float] = field(default_factory=list)
     best_step: int | None = None
     best: dict[str, Any] | None = None  # the validation metrics at best_step

@@ -3,6 +3,7 @@
 import logging
 import platform
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from functools import partial
@@ -101,7 +102,9 @@ class Session:
         return metrics
 
     def _save(self, progress: Progress) -> None:
+        started = time.monotonic()
         self.checkpoints.save(self.strategy.save, progress)
+        progress.saving_seconds += time.monotonic() - started
         if self.publisher and self.config.hub.every_save and not self._is_finished():
             self.checkpoints.wait()
             write = partial(export, self.plan.blueprint, self.checkpoints.path(progress.step))
@@ -143,6 +146,7 @@ class Session:
             "model": {"name": self.config.model.name, "revision": plan.dataset.base.revision},
             "tokens": progress.tokens,
             "train_seconds": round(progress.seconds, 2),
+            "saving_seconds": round(progress.saving_seconds, 2),
             "devices": devices,
             "versions": {"python": platform.python_version()} | {name: version(name) for name in LIBRARIES},
         }
