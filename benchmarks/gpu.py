@@ -41,7 +41,9 @@ def make_bundle(data: Path) -> None:
             table.to_csv(path, sep="\t" if path.suffix == ".tsv" else ",", index=False)
     pure_python = ["hydra-core", "omegaconf", "antlr4-python3-runtime"]
     options = ["--quiet", "--no-deps", "--no-compile", "--upgrade", f"--constraint={ROOT / 'constraints.txt'}"]
-    subprocess.run([sys.executable, "-m", "pip", "install", *options, f"--target={BUNDLE / 'site'}", *pure_python], check=True)
+    subprocess.run(
+        [sys.executable, "-m", "pip", "install", *options, f"--target={BUNDLE / 'site'}", *pure_python], check=True
+    )
 
 
 def write_random_models(folder: Path) -> None:
@@ -75,13 +77,17 @@ def main() -> None:
         write_random_models(Path(models))
         shared = ["--data", BUNDLE / "data", "--models", models, "--steps", args.steps]
         # Compiling comes last, so that it alone is cut if time runs out.
-        for name, side in [(name, side) for sides in (("hydratune", "tuned"), ("compiled",)) for name in REFERENCE for side in sides]:
+        for name, side in [
+            (name, side) for sides in (("hydratune", "tuned"), ("compiled",)) for name in REFERENCE for side in sides
+        ]:
             program = ["ours.py", name] if side == "hydratune" else ["peer.py", name, "--mode", side]
             try:
                 figures[name][side] = run(script(*program, *shared), timeout=deadline - time.monotonic())
                 print(name, side, figures[name][side], flush=True)
             except (subprocess.TimeoutExpired, RuntimeError) as error:
-                print(name, side, "has no figure:", "out of time" if time.monotonic() >= deadline else error, flush=True)
+                print(
+                    name, side, "has no figure:", "out of time" if time.monotonic() >= deadline else error, flush=True
+                )
                 met.append(False)
     for name, sides in figures.items():
         speeds = {side: each["tokens_per_s"] for side, each in sides.items()}

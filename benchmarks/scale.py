@@ -59,7 +59,13 @@ def main() -> None:
             stream = ["data=qa", "data.prompt=text", "data.answer=label", "data.streaming=true", "trainer.max_steps=20"]
             commands = {
                 "preparation": ["inspect_data", "data=table", f"data.path={rows}", "model=tiny"],
-                "streaming": ["train", *stream, f"data.path={rows}", f"model.name={folder}/gpt2", f"hydra.run.dir={rows}-run"],
+                "streaming": [
+                    "train",
+                    *stream,
+                    f"data.path={rows}",
+                    f"model.name={folder}/gpt2",
+                    f"hydra.run.dir={rows}-run",
+                ],
                 "predict": ["predict", f"run={folder}/run", f"input={rows}", f"output={folder}/out.jsonl"],
             }
             for name, command in commands.items():
@@ -68,7 +74,10 @@ def main() -> None:
     for name, ((seconds, memory), (more_seconds, more_memory)) in figures.items():
         grows = name != "preparation" and more_memory > MAX_MEMORY_RATIO * memory
         missed |= (miss := grows or more_seconds > MAX_TIME_RATIO * seconds)
-        print(f"{name}: {seconds:.1f} s and {memory:.2f} GB, then {more_seconds:.1f} s and {more_memory:.2f} GB", "MISSED" * miss)
+        print(
+            f"{name}: {seconds:.1f} s and {memory:.2f} GB, then {more_seconds:.1f} s and {more_memory:.2f} GB",
+            "MISSED" * miss,
+        )
     sys.exit(missed)
 
 

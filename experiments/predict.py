@@ -13,7 +13,7 @@ def job(config: PredictConfig) -> None:
 
 
 def main() -> None:
-    cli.run_command("predict", job)
+    cli.run_command("predict", job, texts=("text", "text_pair"))
 
 
 if __name__ == "__main__":

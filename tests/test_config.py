@@ -34,6 +34,7 @@ from hydratune.errors import UserError
         ("data.streaming=true", "data.streaming"),
         ("data.augment=[char]", "Did you mean chars"),
         ("data.augment=chars", "data.augment"),
+        ("data.header=0", "counted from 1"),
         ("data.encoding=klingon", "data.encoding"),
         ("model=scratch model.lora.rank=8", "model.lora.rank"),
         ("model=scratch model.scratch.heads=7", "model.scratch.heads"),
@@ -53,6 +54,11 @@ def test_every_shipped_option_is_valid(path):
     config = hydratune.compose(f"{path.parent.name}={path.stem}", "data.path=rows.csv", *needs)
     check(config)
     assert config.data.path == "rows.csv"
+
+
+def test_values_need_no_second_quoting():
+    data = hydratune.compose("data.path=Tom's reviews (1).csv", "data.separator=;", "data.text=评论").data
+    assert (data.path, data.separator, data.text) == ("Tom's reviews (1).csv", ";", "评论")
 
 
 def all_keys():

@@ -108,6 +108,14 @@ def test_ctrl_c_saves_and_the_run_goes_on_as_if_unbroken(models, tmp_path, monke
         assert (whole["steps"], whole["best_step"]) == (10, 2)
 
 
+@pytest.mark.parametrize("step", [54, 162])
+def test_a_stop_does_not_wait_for_an_evaluation(models, unbroken, tmp_path, monkeypatch, step):
+    interrupted(monkeypatch, step, tmp_path, models("bert"), *RECIPE)
+    assert step not in [event["step"] for event in events(tmp_path, "valid")]
+    train(None, models("bert"), *RECIPE, f"resume={tmp_path}")
+    assert_identical_runs(tmp_path, unbroken)
+
+
 def test_rotation_keeps_the_best_and_the_latest_and_the_best_is_exported(models, tmp_path):
     recipe = ["trainer.epochs=12", "trainer.lr=1e-2", "trainer.metric=loss", "trainer.keep=1"]
     result = train(tmp_path, models("bert"), *recipe)
@@ -156,6 +164,8 @@ def test_what_a_resume_may_change(models, unbroken, tmp_path):
         file.write("One more row,sport\n")
     with pytest.raises(UserError, match="changed data: the test rows"):
         resume("trainer.epochs=5")
+    with pytest.raises(UserError, match="have changed since"):
+        evaluate(EvalConfig(str(folder)), [])
 
 
 def test_a_folder_is_never_shared_or_taken_from_its_owner(models, tmp_path):

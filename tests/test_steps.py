@@ -163,7 +163,9 @@ def test_weights_and_smoothing_follow_their_definitions():
         return summed_loss(logits, Tokens(ids.ids, ids.marks, ids.offsets, targets), Objective(task, weights, 0.2))
 
     soft = torch.tensor([[0.9, 0.1], [0.1, 0.9]])
-    assert loss("classification", np.array([0, 1])) == pytest.approx(-(soft * torch.tensor(weights) * logits.log_softmax(1)).sum())
+    assert loss("classification", np.array([0, 1])) == pytest.approx(
+        -(soft * torch.tensor(weights) * logits.log_softmax(1)).sum()
+    )
     each = soft * torch.tensor(weights) * functional.logsigmoid(logits) + (1 - soft) * functional.logsigmoid(-logits)
     assert loss("multilabel", np.eye(2, dtype=np.uint8)) == pytest.approx(-each.mean(1).sum())
 

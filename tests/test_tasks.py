@@ -75,8 +75,17 @@ def test_in_a_new_process_predict_eval_and_pipeline_agree_with_the_run(classifie
 
 
 def test_predict_one_text(classifier):
-    done = run("predict", f"run={classifier[0]}", "text='Salt, then pepper'")
-    assert json.loads(done.stdout)["label"] == pipeline(classifier[0])("Salt, then pepper")[0]["label"]
+    text = "Salt, then pepper? It's ${oc.env:HOME} (a=b)"
+    record = json.loads(run("predict", f"run={classifier[0]}", f"text={text}", "hardware.precision=fp32").stdout)
+    assert (record["text"], record["label"]) == (text, pipeline(classifier[0])(text, truncation=True)[0]["label"])
+
+
+def test_predict_the_lines_of_a_text_file(classifier, tmp_path):
+    (path := tmp_path / "lines.txt").write_text("one, two\n\nthree\n")
+    predict(
+        PredictConfig(str(classifier[0]), str(path), str(tmp_path / "out"), data=DataConfig(text="body")), ["data.text"]
+    )
+    assert [(row["row"], row["text"]) for row in read_jsonl(tmp_path / "out")] == [(1, "one, two"), (3, "three")]
 
 
 def test_eval_on_another_file(classifier, tmp_path):

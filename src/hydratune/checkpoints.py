@@ -25,6 +25,7 @@ class Progress:
     seconds: float = 0.0
     saving_seconds: float = 0.0  # how long training has waited for checkpoints
     unlogged_losses: list[float] = field(default_factory=list)
+    evaluation_due: bool = False  # a stop does not wait for an evaluation, so the resumed run begins with it
     best_step: int | None = None
     best: dict[str, Any] | None = None  # the validation metrics at best_step
     evaluations_without_gain: int = 0

@@ -2,8 +2,9 @@
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,14 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from hydratune.config.checks import check
-from hydratune.config.composition import CONF_DIR, overridden_keys, plain_errors, register_schemas, resolve
+from hydratune.config.composition import (
+    CONF_DIR,
+    overridden_keys,
+    plain_errors,
+    quoted_if_needed,
+    register_schemas,
+    resolve,
+)
 from hydratune.config.schema import Config, overlay
 from hydratune.errors import UserError
 from hydratune.process import tune_process
@@ -21,13 +29,19 @@ from hydratune.run_folder import RunFolder
 INTERRUPTED = 130
 
 
-def run_command(config_name: str, job: Callable[[Any], Any]) -> None:
-    """Call `job` with the settings from the command line; with -m, once for each point of the sweep."""
+def run_command(config_name: str, job: Callable[[Any], Any], texts: Collection[str] = ()) -> None:
+    """Call `job` with the settings from the command line; with -m, once for each point of the sweep.
+
+    The keys in `texts` hold users' own words, which are kept from Hydra: it would split and interpolate them.
+    """
+    split = [argument.partition("=") for argument in sys.argv[1:]]
+    literal = {key: _unquoted(value) for key, _, value in split if key in texts}
+    sys.argv[1:] = [quoted_if_needed("".join(parts)) for parts in split if parts[0] not in texts]
 
     @hydra.main(str(CONF_DIR), config_name, version_base="1.3")
     def main(composed: DictConfig) -> Any:
         try:
-            return job(resolve(composed))
+            return job(replace(resolve(composed), **literal))
         finally:
             _remove_if_empty(output_folder())
 
@@ -41,6 +55,11 @@ def run_command(config_name: str, job: Callable[[Any], Any]) -> None:
         sys.exit(f"Error: {error}")
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
+
+
+def _unquoted(value: str) -> str:
+    """Those who know Hydra quote a value a second time."""
+    return value[1:-1] if len(value) > 1 and value[0] == value[-1] == "'" else value
 
 
 def output_folder() -> Path:

@@ -30,21 +30,23 @@ from hydratune.plan import blueprint_of
 from hydratune.pretrained import Base
 from hydratune.reporting.console import print_metrics
 from hydratune.reporting.records import Record, dump_json_lines, write_records
-from hydratune.run_folder import RunFolder
+from hydratune.run_folder import RunFolder, RunRecord
 from hydratune.storage import write_record
-from hydratune.tasks.base import SCORE_ROWS, Metrics, Task
+from hydratune.tasks.base import Metrics, Task
 from hydratune.tasks.catalog import build_task
 from hydratune.tasks.labelled import LabelledTask
 from hydratune.tasks.language import LanguageTask
 
 log = logging.getLogger(__name__)
 
+SCORE_ROWS = 1_024
 # What describes the training files, and says nothing about another file.
 FILE_KEYS = ("valid_path", "test_path", "name", "revision", "source", "header", "separator", "quote", "sheet", "limit")
 
 
 @dataclass
 class Trained:
+    record: RunRecord
     task: Task
     labels: Labels
     model_folder: Path
@@ -65,7 +67,7 @@ def _opened(config: EvalConfig | PredictConfig, keys: list[str], other_rows: boo
     task = build_task(labels, base.tokenizer, data, getattr(config, "extra_metrics", None))
     with torch_settings(config.hardware), tempfile.TemporaryDirectory() as scratch:
         if folder.model.exists():
-            yield Trained(task, labels, folder.model)
+            yield Trained(record, task, labels, folder.model)
             return
         checkpoints = Checkpoints(folder.checkpoints)
         progress = checkpoints.latest()
@@ -74,7 +76,7 @@ def _opened(config: EvalConfig | PredictConfig, keys: list[str], other_rows: boo
         step = progress.best_step or progress.step
         log.warning("This run has not finished; using its checkpoint of step %d.", step)
         export(blueprint_of(record.config, base, task), checkpoints.path(step), Path(scratch, "model"))
-        yield Trained(task, labels, Path(scratch, "model"))
+        yield Trained(record, task, labels, Path(scratch, "model"))
 
 
 def evaluate(config: EvalConfig, keys: list[str]) -> Metrics:
@@ -97,13 +99,16 @@ def evaluate(config: EvalConfig, keys: list[str]) -> Metrics:
 
 
 def _rows_to_score(trained: Trained, other_rows: bool, tally: Tally) -> tuple[str, Iterator[Example]]:
-    data = trained.task.data
+    data, record = trained.task.data, trained.record
     if not other_rows:
-        splits = read_splits(data).examples
-        split = "test" if "test" in splits else "valid"
+        splits = read_splits(data)
+        split = "test" if "test" in splits.examples else "valid"
+        same_rows = splits.fingerprints[split] == record.fingerprints.get(split)
+        if splits.labels != trained.labels or (data == record.config.data and not same_rows):
+            raise UserError(f"The rows at {data.path} have changed since this run. Give those to score as data.path.")
         if split == "valid":
             log.warning("This run has no labelled test split, so these are its validation scores.")
-        return split, iter(splits[split])
+        return split, iter(splits.examples[split])
     sources = find_sources(data)
     split = next(name for name in ("test", "valid", "train") if name in sources)
     examples = trained.labels.apply(read_examples(sources[split], data, tally), data, tally)

@@ -22,44 +22,47 @@ class Loop:
     total_steps: int
     goal: Goal
     strategy: Strategy
-    validate: Callable[[], Metrics]
+    validate: Callable[[], Metrics | None]  # None if it gave up because the run should stop
     save: Callable[[Progress], None]
+    should_stop: Callable[[], bool]
     reporter: Reporter
 
-    def run(self, steps: Iterable[Step], progress: Progress, should_stop: Callable[[], bool]) -> None:
-        """Train until the run is finished or `should_stop`. Either way, it ends on a checkpoint."""
-        trainer, started = self.trainer, time.monotonic() - progress.seconds
-        pending: list[SupportsFloat] = []
+    def run(self, steps: Iterable[Step], progress: Progress) -> None:
+        """Train until the run is finished or should stop. Either way, it ends on a checkpoint."""
+        trainer = self.trainer
+        self._started = time.monotonic() - progress.seconds
+        self._pending_losses: list[SupportsFloat] = []
+        if progress.evaluation_due and self._between_steps(progress, saving=True):
+            return
         for step in steps:
             lr = learning_rate(trainer, step.number, self.total_steps)
-            pending.append(self.strategy.train_step(step, lr))
+            self._pending_losses.append(self.strategy.train_step(step, lr))
             progress.step = step.number
             progress.tokens += len(step.batch.ids)
+            progress.evaluation_due = step.number == self.total_steps or _is_due(trainer.eval_every, step)
             self.reporter.stepped(progress)
 
-            stopping = should_stop()
-            evaluating = step.number == self.total_steps or _is_due(trainer.eval_every, step)
-            saving = stopping or _is_due(trainer.save_every, step)
-            logging = evaluating or _is_due(trainer.log_every, step)
-            if logging or saving:
-                _collect_losses(pending, progress)
-            if logging:
+            if progress.evaluation_due or _is_due(trainer.log_every, step):
+                _collect_losses(self._pending_losses, progress)
                 losses, progress.unlogged_losses = progress.unlogged_losses, []
                 values = {"loss": sum(losses) / len(losses), "lr": lr, "tokens": progress.tokens, "epoch": step.epoch}
                 self.reporter.log(step.number, "train", values)
-            if evaluating:
-                self._evaluate(progress)
-                stopping = should_stop()
-
-            progress.seconds = time.monotonic() - started
-            ending = stopping or is_finished(trainer, self.total_steps, progress)
-            if saving or ending or progress.best_step == step.number:
-                self.save(progress)
-            if ending:
+            if self._between_steps(progress, saving=_is_due(trainer.save_every, step)):
                 return
 
-    def _evaluate(self, progress: Progress) -> None:
-        metrics = self.validate()
+    def _between_steps(self, progress: Progress, saving: bool) -> bool:
+        """Evaluate and save as they are due, and return whether to end here."""
+        if progress.evaluation_due and (metrics := self.validate()):
+            self._judge(metrics, progress)
+        ending = self.should_stop() or is_finished(self.trainer, self.total_steps, progress)
+        progress.seconds = time.monotonic() - self._started
+        if saving or ending or progress.best_step == progress.step:
+            _collect_losses(self._pending_losses, progress)
+            self.save(progress)
+        return ending
+
+    def _judge(self, metrics: Metrics, progress: Progress) -> None:
+        progress.evaluation_due = False
         _check_finite(metrics["loss"], f"The validation loss after step {progress.step}")
         self.reporter.log(progress.step, "valid", metrics)
         if self.goal.is_gain(metrics, progress.best):
@@ -70,7 +73,8 @@ class Loop:
 
 
 def is_finished(trainer: TrainerConfig, total_steps: int, progress: Progress) -> bool:
-    return progress.step >= total_steps or progress.evaluations_without_gain >= (trainer.patience or math.inf)
+    out_of_patience = progress.evaluations_without_gain >= (trainer.patience or math.inf)
+    return out_of_patience or (progress.step >= total_steps and not progress.evaluation_due)
 
 
 def _is_due(every: int | str | None, step: Step) -> bool:

@@ -4,7 +4,7 @@ import logging
 import platform
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from functools import partial
 from importlib.metadata import version
@@ -14,6 +14,7 @@ from hydratune.backends.pytorch.models import export
 from hydratune.backends.pytorch.profiler import profiled
 from hydratune.checkpoints import Checkpoints, Progress
 from hydratune.data.feed import Step
+from hydratune.data.tokens import Tokens
 from hydratune.errors import first_line
 from hydratune.hub import Publisher
 from hydratune.interrupts import stop_requests, stopping_at_once
@@ -23,11 +24,12 @@ from hydratune.reporting.reporter import Reporter, reporting
 from hydratune.run_folder import RunFolder
 from hydratune.storage import FORMAT_VERSION, write_record
 from hydratune.strategy import Ranks, Strategy
-from hydratune.tasks.base import SCORE_ROWS, Metrics
+from hydratune.tasks.base import Metrics
 from hydratune.tasks.language import LanguageTask
 
 log = logging.getLogger(__name__)
 
+SCORE_TOKENS = 32_768  # scored between two looks at whether to stop
 SAMPLE_TOKENS, SAMPLE_PROMPT_CHARS = 64, 200
 LIBRARIES = ("hydratune", "torch", "transformers", "tokenizers", "datasets", "peft", "numpy")
 
@@ -38,22 +40,20 @@ class Session:
         self.config = plan.config
         self.checkpoints = Checkpoints(folder.checkpoints, self.config.trainer.keep, ranks)
         self.progress = self.checkpoints.latest()
+        self.reporter = Reporter()
         self.publisher = Publisher(self.config) if self.config.hub.repo and ranks.is_main else None
 
     def run(self) -> dict[str, Any]:
         try:
-            with ExitStack() as stack:
-                stack.enter_context(stopping_at_once())
-                reporter = Reporter()
+            with stopping_at_once(), ExitStack() as stack:
                 if self.ranks.is_main:
-                    reporter = stack.enter_context(
-                        reporting(self.folder, self.config, self.plan.total_steps, self.progress)
-                    )
+                    outputs = reporting(self.folder, self.config, self.plan.total_steps, self.progress)
+                    self.reporter = stack.enter_context(outputs)
                 if self.publisher:
                     stack.enter_context(closing(self.publisher))
                 if not self._is_finished():
-                    self._train(reporter)
-                return self._finish(reporter) if self._is_finished() else self._conclude("interrupted")
+                    self._train()
+                return self._finish() if self._is_finished() else self._conclude("interrupted")
         except KeyboardInterrupt:
             self._write_result("interrupted", [self.strategy.describe()])
             raise
@@ -64,33 +64,50 @@ class Session:
     def _is_finished(self) -> bool:
         return is_finished(self.config.trainer, self.plan.total_steps, self.progress)
 
-    def _train(self, reporter: Reporter) -> None:
-        plan, progress = self.plan, self.progress
+    def _train(self) -> None:
+        plan, progress, config = self.plan, self.progress, self.config
         if progress.step:
             log.info("Resuming after step %d of %d.", progress.step, plan.total_steps)
             self.strategy.load(self.checkpoints.path(progress.step), with_optimizer=True)
-        loop = Loop(
-            self.config.trainer, plan.total_steps, plan.goal, self.strategy, self._validate, self._save, reporter
-        )
         with stop_requests() as signalled, ExitStack() as stack:
             stack.callback(self.checkpoints.wait)
             steps: Iterator[Step] = plan.dataset.feed.steps(after=progress.step)
-            if self.config.profiler.enabled:
-                left = plan.total_steps - progress.step
-                steps = stack.enter_context(
-                    closing(profiled(steps, left, self.config.profiler, self.folder.profile, self.ranks))
+            if config.profiler.enabled:
+                window = profiled(
+                    steps, plan.total_steps - progress.step, config.profiler, self.folder.profile, self.ranks
                 )
-            loop.run(steps, progress, should_stop=lambda: any(self.ranks.gather(signalled())))
+                steps = stack.enter_context(closing(window))
+
+            def vote() -> bool:
+                return any(self.ranks.gather(signalled()))
+
+            validate = partial(self._validate, vote)
+            loop = Loop(
+                config.trainer, plan.total_steps, plan.goal, self.strategy, validate, self._save, vote, self.reporter
+            )
+            loop.run(steps, progress)
         self.ranks.gather(None)  # the first rank has committed the last checkpoint
 
-    def _measure(self, split: str) -> Metrics:
-        dataset = self.plan.dataset
-        return dataset.task.measure(dataset.tokens[split].chunks(SCORE_ROWS), self.strategy.score)
+    def _measure(self, split: str, should_stop: Callable[[], bool] = bool) -> Metrics | None:
+        tokens = self.plan.dataset.tokens[split]
+        size = max(SCORE_TOKENS * self.ranks.size * len(tokens) // len(tokens.ids), 1)
 
-    def _validate(self) -> Metrics:
+        def chunks() -> Iterator[Tokens]:
+            for index, rows in enumerate(tokens.chunks(size)):
+                if should_stop():
+                    raise InterruptedError
+                self.reporter.scoring(split, index * size, len(tokens))
+                yield rows
+
+        try:
+            return self.plan.dataset.task.measure(chunks(), self.strategy.score)
+        except InterruptedError:
+            return None
+
+    def _validate(self, should_stop: Callable[[], bool]) -> Metrics | None:
         task, count = self.plan.dataset.task, self.config.trainer.samples
-        metrics = self._measure("valid")
-        if isinstance(task, LanguageTask) and count and self.ranks.is_main:
+        metrics = self._measure("valid", should_stop)
+        if metrics and isinstance(task, LanguageTask) and count and self.ranks.is_main:
             examples = self.plan.dataset.splits.examples["valid"][:count]
             if task.kind == "text":
                 examples = [example._replace(text=example.text[:SAMPLE_PROMPT_CHARS]) for example in examples]
@@ -111,14 +128,15 @@ class Session:
             scores = {"valid": progress.best} if progress.best_step == progress.step else {}
             self.publisher.push(write, progress.step, scores, final=False)
 
-    def _finish(self, reporter: Reporter) -> dict[str, Any]:
+    def _finish(self) -> dict[str, Any]:
         best_step, test = self.progress.best_step, None
         assert best_step is not None  # the last step is always evaluated
         best = self.checkpoints.path(best_step)
         if "test" in self.plan.dataset.tokens:
             log.info("Scoring the test split with the best model, from step %d.", best_step)
             self.strategy.load(best, with_optimizer=False)
-            reporter.log(best_step, "test", test := self._measure("test"))
+            test = self._measure("test")
+            self.reporter.log(best_step, "test", test or {})
         if self.ranks.is_main:
             export(self.plan.blueprint, best, self.folder.model, self.folder.adapter)
         result = self._conclude("completed", test)

@@ -22,12 +22,16 @@ def draft_of(path: Path) -> Path:
     return path.with_name(f".draft-{path.name}")
 
 
+def _set_aside(folder: Path) -> Path:
+    aside = folder.with_name(f".removed-{folder.name}")
+    shutil.rmtree(aside, ignore_errors=True)
+    return folder.rename(aside)
+
+
 def remove(path: Path) -> None:
     if path.is_dir():
         # Renamed first, so that a half-deleted folder is never taken for a whole one.
-        doomed = path.with_name(f".removed-{path.name}")
-        shutil.rmtree(doomed, ignore_errors=True)
-        shutil.rmtree(path.rename(doomed))
+        shutil.rmtree(_set_aside(path))
     else:
         path.unlink(missing_ok=True)
 
@@ -40,9 +44,10 @@ def commit(draft: Path, path: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
-    if draft.is_dir():
-        remove(path)
+    replaced = _set_aside(path) if draft.is_dir() and path.is_dir() else None
     draft.replace(path)
+    if replaced:
+        shutil.rmtree(replaced)
 
 
 @contextmanager

@@ -57,7 +57,7 @@ RULES: list[tuple[str, Callable[[Any], Any], str]] = [
     (
         "0 or more",
         lambda value: 0 <= value < math.inf,
-        """seed data.seed data.header model.lora.rank trainer.weight_decay trainer.warmup trainer.samples
+        """seed data.seed model.lora.rank trainer.weight_decay trainer.warmup trainer.samples
         profiler.wait profiler.warmup""",
     ),
     (
@@ -65,6 +65,7 @@ RULES: list[tuple[str, Callable[[Any], Any], str]] = [
         lambda value: 0 <= value < 1,
         "model.dropout model.lora.dropout trainer.label_smoothing",
     ),
+    ("true, false or a row's number, counted from 1", lambda value: value is False or value > 0, "data.header"),
     ("between 0 and 1", lambda value: 0 < value < 1, "data.valid_fraction"),
     ("at least 8", lambda value: value >= 8, "data.max_length"),
     (

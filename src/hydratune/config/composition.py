@@ -9,6 +9,8 @@ from typing import Any
 
 import hydra
 from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
@@ -33,7 +35,19 @@ def compose(*overrides: str) -> Config:
     """The settings of `python -m experiments.train OVERRIDES`, for `hydratune.train`."""
     register_schemas()
     with plain_errors(), hydra.initialize_config_dir(str(CONF_DIR), version_base="1.3"):
-        return resolve(hydra.compose("train", list(overrides)))
+        return resolve(hydra.compose("train", [quoted_if_needed(override) for override in overrides]))
+
+
+def quoted_if_needed(override: str) -> str:
+    """Hydra's grammar has no room for values such as `;` or `reviews (1).csv` unless they are quoted."""
+    key, equals, value = override.partition("=")
+    if not equals or key.startswith("-") or re.fullmatch(r"[\w./-]*", value, re.ASCII):
+        return override
+    try:
+        OverridesParser.create().parse_overrides([override])
+    except OverrideParseException:
+        return f"{key}={QuotedString(value, Quote.single).with_quotes()}"
+    return override
 
 
 def resolve(composed: DictConfig) -> Any:
@@ -86,10 +100,7 @@ def plain_errors() -> Iterator[None]:
             raise UserError(first_line(error)) from error
         raise UserError(f"{group}={option} is not an option. {suggest(option, error.options)}") from error
     except OverrideParseException as error:
-        raise UserError(
-            f"Cannot read the argument {error.override}. Write key=value, and quote a value that has "
-            """punctuation twice, as in "key='a, b'"."""
-        ) from error
+        raise UserError(f"Cannot read the argument {error.override}. Write key=value.") from error
     except (HydraException, OmegaConfBaseException) as error:
         cause = error.__cause__ or error.__context__ if isinstance(error, HydraException) else error
         named = re.search(r"(?:override '|merging override \+*)([\w.]+)", str(error))

@@ -9,7 +9,7 @@ from hydratune.errors import UserError
 
 # Where the rows and weights lie and how a file is laid out may change: their contents are compared instead.
 FREE_KEYS = (
-    *("hardware.", "profiler.", "hub.", "resume", "model.allow_pickle", "model.revision"),
+    *("hardware.", "profiler.", "hub.", "resume", "model.allow_pickle"),
     *("data.path", "data.valid_path", "data.test_path", "data.name", "data.revision"),
     *("data.header", "data.encoding", "data.separator", "data.quote", "data.sheet"),
     *("trainer.epochs", "trainer.max_steps", "trainer.patience", "trainer.samples"),

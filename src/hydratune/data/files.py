@@ -91,7 +91,7 @@ def read_text(path: Path, data: DataConfig, wanted: Wanted) -> Table:
         return read_delimited(path, data, wanted)
     lines = enumerate(read_lines(path, data.encoding), 1)
     texts = _passages(lines) if data.task == "text" else ((number, line.rstrip("\n")) for number, line in lines)
-    return Table(str(path), ["text"], ((number, [text]) for number, text in texts if text.strip()))
+    return Table(str(path), ["text"], ((number, [text]) for number, text in texts if text.strip()), is_plain_text=True)
 
 
 def _passages(lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, str]]:

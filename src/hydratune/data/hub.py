@@ -3,7 +3,6 @@
 from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 from hydratune.config.schema import DataConfig
 from hydratune.data.files import class_names
@@ -17,11 +16,11 @@ def hub_tables(data: DataConfig, splits: Collection[str]) -> dict[str, Callable[
     """For each of `splits` that the data set has, a function that opens it."""
     import datasets
 
-    obstacle = _obstacle(data)
+    obstacle, was_offline = _obstacle(data), datasets.config.HF_HUB_OFFLINE
+    # Offline, `datasets` goes straight to its cache instead of retrying for minutes.
+    datasets.config.HF_HUB_OFFLINE = bool(obstacle)
     try:
-        # Offline, `datasets` goes straight to its cache instead of retrying for minutes.
-        with patch.object(datasets.config, "HF_HUB_OFFLINE", bool(obstacle)):
-            loaded = datasets.load_dataset(data.path, data.name, revision=data.revision, streaming=data.streaming)
+        loaded = datasets.load_dataset(data.path, data.name, revision=data.revision, streaming=data.streaming)
     except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:
         if obstacle:
             raise UserError(
@@ -32,6 +31,8 @@ def hub_tables(data: DataConfig, splits: Collection[str]) -> dict[str, Callable[
             f"Cannot load data.path={data.path} from the hub: {' '.join(str(error).splitlines()[:2])} "
             "data.name chooses a configuration and data.revision a version."
         ) from error
+    finally:
+        datasets.config.HF_HUB_OFFLINE = was_offline
     return {name: partial(_table, f"{data.path} ({name})", loaded[name]) for name in loaded if name in splits}
 
 

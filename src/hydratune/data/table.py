@@ -29,9 +29,10 @@ class Table:
     columns: list[str]
     rows: Iterator[Row]
     class_names: dict[str, list[str]] = field(default_factory=dict)  # for columns that hold a class's index
+    is_plain_text: bool = False  # its one column answers to any name
 
     def position(self, key: str, column: int | str) -> int:
-        found = matching_columns(self.columns, column)
+        found = [0] if self.is_plain_text else matching_columns(self.columns, column)
         if len(found) == 1:
             return found[0]
         if found:

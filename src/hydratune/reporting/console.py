@@ -14,6 +14,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Table
 
 RATE_WINDOW_STEPS = 50
+SILENCE_SECONDS = 30
 
 
 def console() -> Console:
@@ -70,7 +71,7 @@ def print_result(result: dict[str, Any], folder: Path) -> None:
 
 class Display:
     def __init__(self, total_steps: int, step: int, tokens: int) -> None:
-        self.total_steps, self.out, self.loss = total_steps, console(), ""
+        self.total_steps, self.out, self.loss, self.noted = total_steps, console(), "", 0.0
         self.marks = deque([(time.monotonic(), step, tokens)], maxlen=RATE_WINDOW_STEPS)
         columns = (BarColumn(bar_width=20), MofNCompleteColumn(), TextColumn("{task.description}"))
         self.bar = Progress(*columns, console=self.out, refresh_per_second=2, transient=True)
@@ -81,6 +82,13 @@ class Display:
     def advance(self, step: int, tokens: int) -> None:
         self.marks.append((time.monotonic(), step, tokens))
         self.bar.update(self.task, completed=step, description=self._status())
+
+    def note(self, text: str) -> None:
+        """Say what is going on between steps. A log gets a line only after a long silence."""
+        self.bar.update(self.task, description=text)
+        if not self.out.is_terminal and time.monotonic() - max(self.marks[-1][0], self.noted) > SILENCE_SECONDS:
+            self.out.print(text)
+            self.noted = time.monotonic()
 
     def show(self, event: dict[str, Any]) -> None:
         line = f"step {event['step']}/{self.total_steps}"

@@ -23,6 +23,9 @@ class Reporter:
     def stepped(self, progress: Progress) -> None:
         pass
 
+    def scoring(self, split: str, done: int, total: int) -> None:
+        pass
+
     def log(self, step: int, split: str, values: dict[str, Any]) -> None:
         pass
 
@@ -33,6 +36,9 @@ class MainReporter(Reporter):
 
     def stepped(self, progress: Progress) -> None:
         self.display.advance(progress.step, progress.tokens)
+
+    def scoring(self, split: str, done: int, total: int) -> None:
+        self.display.note(f"scoring {split}: {done:,}/{total:,} rows")
 
     def log(self, step: int, split: str, values: dict[str, Any]) -> None:
         event = {"step": step, "split": split, **values, "time": round(time.time(), 3)}

@@ -19,7 +19,6 @@ Metrics = dict[str, Any]
 ExtraMetric = Callable[..., Metrics]  # takes predictions= and references=
 
 TOKENIZE_ROWS = 2_048
-SCORE_ROWS = 4_096
 ENCODING_VERSION = 1  # raise it when a change here gives other tokens for the same text, to retire cached ones
 
 
