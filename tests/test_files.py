@@ -150,6 +150,9 @@ def test_a_workbook_of_several_sheets_asks_which(tmp_path):
     for row in TABLE:
         sheet.append(row)
     workbook.save(path := tmp_path / "rows.xlsx")
+    assert read(path) == ROWS
+    workbook.active.append(TABLE[0])
+    workbook.save(path)
     with pytest.raises(UserError, match=r"data\.sheet"):
         read(path)
     assert read(path, sheet="rows") == ROWS

@@ -47,6 +47,7 @@ def run_command(config_name: str, job: Callable[[Any], Any], texts: Collection[s
 
     register_schemas()
     tune_process()
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors instead of printing them
     try:
         with plain_errors():

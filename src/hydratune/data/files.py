@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
@@ -9,7 +10,7 @@ from zipfile import BadZipFile
 from hydratune.config.schema import DataConfig
 from hydratune.data.delimited import read_delimited
 from hydratune.data.lines import read_lines
-from hydratune.data.table import Row, Table, Wanted, from_grid, from_records
+from hydratune.data.table import TITLE_ROWS, Row, Table, Wanted, from_grid, from_records, names_found
 from hydratune.errors import UserError, first_line
 
 MAX_JSON_CHARS = 1_000_000_000  # a JSON list is parsed whole
@@ -80,9 +81,11 @@ def read_workbook(path: Path, data: DataConfig, wanted: Wanted) -> Table:
     filled = [sheet.title for sheet in workbook.worksheets if any(any(cells) for _, cells in grid(sheet.title))]
     if not filled:
         raise UserError(f"{path} has no rows.")
-    if data.sheet not in filled and (data.sheet or len(filled) > 1):
+    headed = [name for name in filled if any(names_found(cells, wanted) for _, cells in islice(grid(name), TITLE_ROWS))]
+    chosen = [name for name in filled if name == data.sheet] if data.sheet else headed or filled
+    if len(chosen) != 1:
         raise UserError(f"{path} has rows on the sheets {', '.join(map(repr, filled))}. Choose one with data.sheet.")
-    return from_grid(str(path), grid(data.sheet or filled[0]), data, wanted)
+    return from_grid(str(path), grid(chosen[0]), data, wanted)
 
 
 def read_text(path: Path, data: DataConfig, wanted: Wanted) -> Table:

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -129,7 +130,10 @@ def _parts(raw: str | tuple[str, ...], task: str, data: DataConfig) -> Iterable[
 
 def _identity(label: str, data: DataConfig) -> str:
     """What two spellings of one label share. A column with gaps turns 1 into 1.0 on its way through pandas."""
-    return label if data.exact_labels else re.sub(r"^(-?\d+)\.0$", r"\1", "".join(label.split()).casefold())
+    if data.exact_labels:
+        return label
+    plain = "".join(unicodedata.normalize("NFKC", label).split()).casefold()
+    return re.sub(r"^(-?\d+)\.0$", r"\1", plain).removesuffix(".")
 
 
 def _float(text: str) -> float | None:
