@@ -55,7 +55,7 @@ def device_time() -> float:
 def print_figures(**figures: float) -> None:
     import torch
 
-    figures["peak_gb"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+    figures.setdefault("peak_gb", resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9)
     if torch.cuda.is_available():
         figures["peak_gpu_gb"] = torch.cuda.max_memory_allocated() / 1e9
     print(json.dumps({key: round(value, 2) for key, value in figures.items()}), flush=True)

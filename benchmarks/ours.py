@@ -3,13 +3,17 @@
 import argparse
 from itertools import islice
 
+import torch
 from measure import device_time, print_figures
 from workloads import WORKLOADS, add_locations, located
 
 import hydratune
-from hydratune.backends.pytorch.single import SingleDevice
+from hydratune.backends.pytorch.devices import peak_memory_gb
+from hydratune.backends.pytorch.group import TorchRanks
+from hydratune.launch import launched_placement
 from hydratune.plan import make_plan
 from hydratune.process import tune_process
+from hydratune.run import build_strategy
 from hydratune.run_folder import RunFolder
 from hydratune.strategy import Ranks
 
@@ -25,7 +29,9 @@ def main() -> None:
     tune_process()
     config = hydratune.compose(*work.overrides(), *args.overrides)
     plan = make_plan(config, RunFolder("."))
-    strategy = SingleDevice(config, plan.blueprint, plan.objective, Ranks())
+    placement = launched_placement()
+    ranks = TorchRanks(placement, config.hardware) if placement else Ranks()
+    strategy = build_strategy(plan, ranks)
     marks = [device_time()]
     for _ in range(2):
         tokens = 0
@@ -33,7 +39,9 @@ def main() -> None:
             strategy.train_step(step, work.lr)
             tokens += len(step.batch.ids)
         marks.append(device_time())
-    print_figures(tokens_per_s=tokens / (marks[2] - marks[1]), warm_up_s=marks[1] - marks[0])
+    peak_gb = max(ranks.gather(peak_memory_gb(torch.device("cpu"))))
+    if ranks.is_main:
+        print_figures(tokens_per_s=tokens / (marks[2] - marks[1]), warm_up_s=marks[1] - marks[0], peak_gb=peak_gb)
 
 
 if __name__ == "__main__":

@@ -48,7 +48,11 @@ def rows_of(steps):
     [
         ([698, 10, 9], "classification", ["9", "10", "698"]),
         ([True, False], "classification", ["False", "True"]),
-        (["Pos", "pos ", "pos", "pos", "pos.", "ｐｏｓ", "not good", "Not  good", "not good"], "classification", ["not good", "pos"]),
+        (
+            ["Pos", "pos ", "pos", "pos", "pos.", "ｐｏｓ", "not good", "Not  good", "not good"],
+            "classification",
+            ["not good", "pos"],
+        ),
         ([1, 1, 1.0, 0], "classification", ["0", "1"]),
         ([-1, 1], "classification", ["-1", "1"]),
         (["Washington, D.C.", "Paris"], "classification", ["Paris", "Washington, D.C."]),

@@ -73,7 +73,8 @@ def _overlaps(dataset: Dataset) -> list[str]:
     pairs, problems = dataset.task.data.text_pair is not None, []
     groups: dict[str, dict[str, list[Example]]] = {}
     for split, examples in dataset.splits.examples.items():
-        groups[split] = by_text = defaultdict(list)
+        groups[split] = defaultdict(list)
+        by_text = groups[split]
         for example in examples:
             by_text[text_key(example, pairs)].append(example)
         if repeated := [rows for rows in by_text.values() if len(rows) > 1]:

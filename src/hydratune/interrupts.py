@@ -10,7 +10,7 @@ SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 @contextmanager
-def _handled_by(handler: Callable[[int, Any], None]) -> Iterator[None]:
+def handled_by(handler: Callable[[int, Any], None]) -> Iterator[None]:
     in_main_thread = threading.current_thread() is threading.main_thread()  # no other may handle signals
     previous = {number: signal.signal(number, handler) for number in SIGNALS if in_main_thread}
     try:
@@ -30,10 +30,10 @@ def stop_requests() -> Iterator[Callable[[], bool]]:
             raise KeyboardInterrupt
         received.append(number)
 
-    with _handled_by(note):
+    with handled_by(note):
         yield lambda: bool(received)
 
 
 def stopping_at_once() -> Any:
     """For work that has nothing to save: every signal raises KeyboardInterrupt."""
-    return _handled_by(signal.default_int_handler)
+    return handled_by(signal.default_int_handler)

@@ -40,6 +40,7 @@ class Ranks:
 
     rank = 0
     size = 1
+    local_size = 1  # how many of them share this machine
 
     @property
     def is_main(self) -> bool:
@@ -48,6 +49,10 @@ class Ranks:
     def gather(self, value: Value) -> list[Value]:
         """Every rank's value, in rank order. All ranks must call it, so it is a barrier too."""
         return [value]
+
+    def threads(self) -> int | None:
+        """This rank's share of the machine's cores, where it must share them."""
+        return None
 
 
 class Strategy(Protocol):

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from hydratune.config.schema import Config, DataConfig, EvalConfig, PredictConfig, flatten
+from hydratune.config.schema import Config, DataConfig, EvalConfig, HardwareConfig, PredictConfig, flatten
 from hydratune.errors import UserError, suggest
 
 AUGMENTERS = ("chars", "word_drop", "word_swap", "case", "punctuation")
@@ -22,6 +22,8 @@ CHOICES = {
     "data.loss_on": ("answer", "all"),
     "data.unseen_labels": ("error", "skip"),
     "trainer.schedule": ("linear", "cosine", "constant"),
+    "hardware.strategy": ("single", "ddp", "pipeline"),
+    "hardware.schedule": ("1f1b", "gpipe"),
     "hardware.device": ("auto", "cpu", "cuda", "mps"),
     "hardware.precision": ("auto", "fp32", "bf16", "fp16"),
 }
@@ -52,7 +54,7 @@ RULES: list[tuple[str, Callable[[Any], Any], str]] = [
         """data.limit data.per_class data.shuffle_buffer model.lora.alpha model.scratch.layers model.scratch.width
         model.scratch.heads model.scratch.hidden model.scratch.min_count trainer.batch_size trainer.lr trainer.clip
         trainer.epochs trainer.max_steps trainer.patience trainer.log_every trainer.keep hardware.micro_batch_tokens
-        hardware.threads profiler.active max_new_tokens""",
+        hardware.devices hardware.stages hardware.microbatches hardware.threads profiler.active max_new_tokens""",
     ),
     (
         "0 or more",
@@ -104,6 +106,7 @@ def check(config: Config) -> None:
     """Check a training run's keys, and how they go together."""
     check_values(config)
     _check_data(config.data)
+    check_topology(config.hardware, config.hardware.devices, config.hardware.stages)
     data, model, trainer, hardware = config.data, config.model, config.trainer, config.hardware
     scratch, has_classes = model.scratch, data.task in ("auto", "classification", "multilabel")
     _refuse(not model.name and not scratch, "model.name is not set. Give a hub id or a folder, or use model=scratch.")
@@ -127,14 +130,30 @@ def check(config: Config) -> None:
     )
 
 
-def check_eval(config: EvalConfig) -> None:
+def check_topology(hardware: HardwareConfig, devices: int | None, stages: int | None) -> None:
+    """Called with what the settings say, and again once the job knows its size."""
+    strategy = hardware.strategy
+    _refuse(strategy == "single" and (devices or 1) > 1, f"{devices} devices need hardware=ddp or hardware=pipeline.")
+    _refuse(strategy != "pipeline" and stages, "hardware.stages needs hardware=pipeline.")
+    _refuse(
+        hardware.devices not in (None, devices), f"hardware.devices={hardware.devices}, but {devices} were launched."
+    )
+    if strategy == "pipeline":
+        _refuse(not hardware.packed, "hardware=pipeline cannot go with hardware.packed=false. Use hardware=ddp.")
+        _refuse(1 in (stages, devices), "A pipeline needs hardware.stages and hardware.devices of at least 2.")
+        _refuse(devices and stages and devices % stages, f"hardware.stages={stages} must divide the {devices} devices.")
+        _refuse((stages or 0) > hardware.microbatches, f"hardware.microbatches must be at least the {stages} stages.")
+
+
+def check_eval(config: EvalConfig | PredictConfig) -> None:
     check_values(config)
     _refuse(not config.run, "run is not set. Give a run's folder: run=outputs/DATE/TIME.")
+    several = config.hardware.strategy != "single" or (config.hardware.devices or 1) > 1
+    _refuse(several, "eval and predict use one device. Leave out hardware.strategy and hardware.devices.")
 
 
 def check_predict(config: PredictConfig) -> None:
-    check_values(config)
-    _refuse(not config.run, "run is not set. Give a run's folder: run=outputs/DATE/TIME.")
+    check_eval(config)
     _refuse((config.input is None) == (config.text is None), 'Give either input=FILE or text="...".')
     _refuse(config.data.path, "data.path is not read by predict. Give the file as input=FILE.")
 

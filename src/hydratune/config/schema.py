@@ -103,7 +103,12 @@ class TrainerConfig:
 
 @dataclass
 class HardwareConfig:
+    strategy: str = "single"
     device: str = "auto"
+    devices: int | None = None
+    stages: int | None = None
+    microbatches: int = 8
+    schedule: str = "1f1b"
     precision: str = "auto"
     micro_batch_tokens: int | None = None
     activation_checkpointing: bool = False

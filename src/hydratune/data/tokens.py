@@ -1,5 +1,6 @@
 """Tokenized examples, end to end with no padding. A whole split and a single microbatch have the same shape."""
 
+import heapq
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -92,3 +93,19 @@ def microbatches(lengths: np.ndarray, budget: int, padded: bool = False) -> list
             used, widest = 0, length
         used += widest if padded else length
     return np.split(order, cuts)[1:]
+
+
+def balanced_shares(lengths: np.ndarray, count: int) -> list[np.ndarray]:
+    """Rows dealt into `count` shares of about equal tokens: the longest first, each to the lightest share."""
+    shares: list[list[int]] = [[] for _ in range(count)]
+    loads = [(0, share) for share in range(count)]
+    for row in np.argsort(-lengths, kind="stable").tolist():
+        load, share = loads[0]
+        shares[share].append(row)
+        heapq.heapreplace(loads, (load + int(lengths[row]), share))
+    return [np.array(rows, np.int64) for rows in shares]
+
+
+def in_order(parts: Sequence[np.ndarray | None], groups: Sequence[np.ndarray]) -> np.ndarray:
+    """The results of groups of rows, back in the rows' order. An empty group's may be None."""
+    return np.concatenate([part for part in parts if part is not None])[np.argsort(np.concatenate(groups))]

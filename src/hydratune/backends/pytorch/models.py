@@ -2,11 +2,15 @@
 
 import copy
 import warnings
+import zlib
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers as hf
+from accelerate import init_empty_weights
+from accelerate.hooks import remove_hook_from_submodules
 from torch import nn
 
 from hydratune.backends.pytorch.tensors import load_weights
@@ -24,12 +28,14 @@ def auto_class(is_language: bool) -> Any:
     return hf.AutoModelForCausalLM if is_language else hf.AutoModelForSequenceClassification
 
 
-def build_model(blueprint: Blueprint) -> tuple[Any, Any]:
-    """The transformers model in fp32 on the CPU, and peft's wrapper around it if it has LoRA."""
+def build_model(blueprint: Blueprint, device_map: dict[str, str] | None = None) -> tuple[Any, Any]:
+    """The transformers model in fp32 on the CPU, and peft's wrapper around it if it has LoRA.
+
+    The weights that `device_map` leaves on the meta device are never read.
+    """
     settings, architecture = blueprint.settings, copy.deepcopy(blueprint.base.architecture)
-    torch.manual_seed(blueprint.seed)
     if settings.scratch:
-        return _from_scratch(architecture), None
+        return _from_scratch(architecture, blueprint.seed, device_map or {}), None
     with loading(str(settings.name)):
         model, report = auto_class(blueprint.is_language).from_pretrained(
             settings.name,
@@ -40,10 +46,14 @@ def build_model(blueprint: Blueprint) -> tuple[Any, Any]:
             **NO_REMOTE_CODE,
             ignore_mismatched_sizes=True,  # a model tuned for other labels gets a new head
             output_loading_info=True,
+            device_map=device_map,
         )
+    remove_hook_from_submodules(model)
+    fresh = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
+    _draw_weights(model, fresh, blueprint.seed)
     if not settings.lora.rank:
         return model, None
-    fresh = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
+    torch.manual_seed(blueprint.seed)
     # peft cannot save a module within a saved one, so a head of several layers is named as a whole.
     body = f"{model.base_model_prefix}."
     modules = {name.rpartition(".")[0] if name.startswith(body) else name.partition(".")[0] for name in fresh}
@@ -83,10 +93,33 @@ def export(blueprint: Blueprint, checkpoint: Path, model_folder: Path, adapter_f
         blueprint.base.tokenizer.save_pretrained(draft)
 
 
-def _from_scratch(architecture: Any) -> Any:
-    model = auto_class(is_language=False).from_config(architecture)
+def _draw_weights(model: Any, names: Collection[str], seed: int) -> None:
+    """Initialise weights as the model would, each module from its own seed, whichever others this rank holds."""
+    for module_name, module in model.named_modules():
+        own = dict(module.named_parameters(module_name, recurse=False))
+        if fresh := [weight for name, weight in own.items() if name in names and not weight.is_meta]:
+            torch.manual_seed(zlib.crc32(module_name.encode(), seed % 2**32))
+            for weight in fresh:
+                weight._is_hf_initialized = False
+            model._init_weights(module)
+
+
+def _from_scratch(architecture: Any, seed: int, device_map: dict[str, str]) -> Any:
+    with init_empty_weights():
+        model = auto_class(is_language=False).from_config(architecture)
+    for name, module in model.named_modules():
+        if hasattr(module, "weight") and device_map.get(f"{name}.weight") != "meta":
+            module.to_empty(device="cpu")
+    _draw_weights(model, dict(model.named_parameters()), seed)
+    positions = model.base_model.embeddings.position_embeddings.weight.requires_grad_(False)
+    angles = torch.arange(len(positions))[:, None] / 10_000 ** (
+        torch.arange(architecture.dim) // 2 * 2 / architecture.dim
+    )
     # At full size the sinusoids would drown the freshly drawn words.
-    model.base_model.embeddings.position_embeddings.weight.requires_grad_(False).mul_(architecture.initializer_range)
+    positions.copy_(
+        torch.where(torch.arange(architecture.dim) % 2 == 0, angles.sin(), angles.cos())
+        * architecture.initializer_range
+    )
     return model
 
 

@@ -12,7 +12,7 @@ from hydratune.backends.pytorch.devices import PRECISIONS, peak_memory_gb, pick_
 from hydratune.backends.pytorch.losses import token_losses
 from hydratune.backends.pytorch.networks import Network, choose_network
 from hydratune.config.schema import HardwareConfig
-from hydratune.data.tokens import Tokens, microbatches
+from hydratune.data.tokens import Tokens, in_order, microbatches
 from hydratune.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ class Scorer:
         def score_all(groups: list[np.ndarray]) -> np.ndarray:
             parts = [rows.take(group) for group in groups]
             scores = torch.cat([self.raw_scores(self.network(part), part) for part in parts])
-            return by_example(scores, Tokens.join(parts))[np.argsort(np.concatenate(groups))]
+            return in_order([by_example(scores, Tokens.join(parts))], groups)
 
         self.set_training(False)
         return self.within_memory(rows, score_all)

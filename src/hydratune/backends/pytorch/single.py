@@ -1,6 +1,7 @@
 """Training on one device. The distributed strategies build on it."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,13 +23,17 @@ from hydratune.strategy import Blueprint, Objective, Ranks
 class SingleDevice(Scorer):
     def __init__(self, config: Config, blueprint: Blueprint, objective: Objective, ranks: Ranks) -> None:
         self.blueprint, self.objective, self.ranks = blueprint, objective, ranks
-        super().__init__(build_model(blueprint)[0], config.hardware)
-        self.parameters = self._own_parameters()
+        super().__init__(self._build_model(), config.hardware)
+        self.parameters = {
+            name: weight
+            for name, weight in trained_parameters(self.model).items()
+            if weight.device.type == self.device.type
+        }
         self.gradients = Gradients(self.parameters.values(), self.network.overwrites_gradients_of())
         self.optimizer = AdamW(self.parameters, config.trainer, scales_loss=self.precision == "fp16")
 
-    def _own_parameters(self) -> dict[str, Tensor]:
-        return dict(trained_parameters(self.model))
+    def _build_model(self) -> Any:
+        return build_model(self.blueprint)[0]
 
     def train_step(self, step: Step, lr: float) -> Tensor:
         self.set_training(True)
