@@ -93,7 +93,7 @@ def test_a_run_killed_in_its_second_epoch_resumes_exactly(models, unbroken, tmp_
     ("family", "overrides"),
     [
         ("bert", "data.per_class=20 data.augment=[chars,word_swap] trainer.log_every=4"),
-        ("bert", "model.lora.rank=2 trainer.eval_every=2 trainer.patience=4 trainer.lr=1e-7"),
+        ("bert", "model.lora.rank=2 trainer.eval_every=2 trainer.patience=4 trainer.metric=loss trainer.maximize=true"),
         ("gpt2", "data=qa data.streaming=true data.shuffle_buffer=30 trainer.batch_size=40 trainer.samples=1"),
     ],
 )

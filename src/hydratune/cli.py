@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
@@ -42,6 +42,8 @@ def run_command(config_name: str, job: Callable[[Any], Any], texts: Collection[s
     def main(composed: DictConfig) -> Any:
         try:
             return job(replace(resolve(composed), **literal))
+        except UserError as error:
+            _refuse(error)  # Hydra would print a line of its own first
         finally:
             _remove_if_empty(output_folder())
 
@@ -53,9 +55,13 @@ def run_command(config_name: str, job: Callable[[Any], Any], texts: Collection[s
         with plain_errors():
             main()
     except UserError as error:
-        sys.exit(f"Error: {error}")
+        _refuse(error)
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
+
+
+def _refuse(error: UserError) -> NoReturn:
+    sys.exit(f"Error: {error}")
 
 
 def _unquoted(value: str) -> str:

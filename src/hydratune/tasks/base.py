@@ -38,9 +38,12 @@ class Goal:
     maximize: bool
 
     def is_gain(self, metrics: Metrics, best: Metrics | None) -> bool:
-        if best is None:
-            return True
-        return metrics[self.metric] > best[self.metric] if self.maximize else metrics[self.metric] < best[self.metric]
+        """A lower loss breaks ties, which are common while F1 or accuracy is still stuck at its floor."""
+
+        def merit(of: Metrics) -> tuple[float, float]:
+            return (of[self.metric] if self.maximize else -of[self.metric]), -of["loss"]
+
+        return best is None or merit(metrics) > merit(best)
 
 
 @dataclass
