@@ -67,6 +67,18 @@ def test_steps_equal_a_plain_loop(models, tmp_path, family, override, device):
     assert_same_weights(strategy.parameters, weights, 1e-5)
 
 
+def test_a_near_tie_is_settled_in_fp32(models):
+    (plan, rounded, _), (_, exact, _) = (
+        start(models("bert"), f"hardware.precision={kind}") for kind in ("bf16", "fp32")
+    )
+    rows = plan.dataset.tokens["test"]
+    logits = exact.score(rows)
+    for strategy in (rounded, exact):  # row 7 now has its first two classes all but level
+        strategy.model.classifier.bias.data += torch.tensor([9 + logits[7, 1] - logits[7, 0] + 1e-5, 9, 0, 0])
+    errors = np.abs(rounded.score(rows) - exact.score(rows)).max(1)
+    assert errors[7] < 1e-5 < np.median(errors)
+
+
 def limit_memory(strategy, tokens):
     """Run out of memory on a large microbatch, but only after a backward pass has dirtied the gradients."""
     block = strategy.network.blocks[0]

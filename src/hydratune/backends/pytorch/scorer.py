@@ -10,7 +10,7 @@ from accelerate.utils.memory import clear_device_cache, should_reduce_batch_size
 
 from hydratune.backends.pytorch.devices import PRECISIONS, peak_memory_gb, pick_device, pick_precision
 from hydratune.backends.pytorch.losses import token_losses
-from hydratune.backends.pytorch.networks import Network, choose_network
+from hydratune.backends.pytorch.networks import Network, PaddedNetwork, choose_network
 from hydratune.config.schema import HardwareConfig
 from hydratune.data.tokens import Tokens, in_order, microbatches
 from hydratune.errors import UserError
@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 CPU_BUDGET, GPU_BUDGET = 1152, 16_384
+TIE_MARGIN = 0.05  # between logits; bf16 moves BERT's by up to 0.03
+MAX_TIE_SHARE = 0.02  # an undecided model has ties everywhere, and settling them all would triple the time
 
 
 class Scorer:
@@ -35,13 +37,22 @@ class Scorer:
 
     @torch.no_grad()
     def score(self, rows: Tokens) -> np.ndarray:
+        self.set_training(False)
+        scores = self._score_with(self.network, rows)
+        if self.precision != "fp32" and len(
+            ties := near_ties(scores, getattr(self.model.config, "problem_type", None))
+        ):
+            # So that a label is the model's own, as `pipeline` gives it in fp32, and not an accident of rounding.
+            scores[ties] = self._score_with(PaddedNetwork(self.model, self.device, torch.float32), rows.take(ties))
+        return scores
+
+    def _score_with(self, network: Network, rows: Tokens) -> np.ndarray:
         def score_all(groups: list[np.ndarray]) -> np.ndarray:
             parts = [rows.take(group) for group in groups]
-            scores = torch.cat([self.raw_scores(self.network(part), part) for part in parts])
+            scores = torch.cat([self.raw_scores(network(part), part) for part in parts])
             return in_order([by_example(scores, Tokens.join(parts))], groups)
 
-        self.set_training(False)
-        return self.within_memory(rows, score_all)
+        return self.within_memory(network, rows, score_all)
 
     def raw_scores(self, logits: torch.Tensor, rows: Tokens) -> torch.Tensor:
         """A classifier's logits; for a language model, whose logits are too large to keep, each token's loss."""
@@ -59,10 +70,10 @@ class Scorer:
         if self.model.training != training:
             self.model.train(training)
 
-    def within_memory(self, rows: Tokens, work: Callable[[list[np.ndarray]], Result]) -> Result:
+    def within_memory(self, network: Network, rows: Tokens, work: Callable[[list[np.ndarray]], Result]) -> Result:
         """Do `work` on the rows' microbatches. When memory runs out, do it again from the start on smaller ones."""
         while True:
-            groups = microbatches(rows.lengths, self.budget, self.network.padded)
+            groups = microbatches(rows.lengths, self.budget, network.padded)
             try:
                 return work(groups)
             except RuntimeError as error:
@@ -77,6 +88,18 @@ class Scorer:
             clear_device_cache(garbage_collection=True)
             self.budget = max(min(self.budget, len(rows.ids)) // 2, 1)
             log.warning("Out of memory: going on with hardware.micro_batch_tokens=%d.", self.budget)
+
+
+def near_ties(logits: np.ndarray, problem_type: str | None) -> np.ndarray:
+    """The rows whose labels rounding is most likely to have changed."""
+    if logits.shape[1] == 1:
+        return np.array([], int)
+    if problem_type == "multi_label_classification":
+        margins = np.abs(logits).min(1)
+    else:
+        margins = np.ptp(np.partition(logits, -2, axis=1)[:, -2:], axis=1)
+    closest = np.argsort(margins)[: 2 + int(MAX_TIE_SHARE * len(logits))]
+    return closest[margins[closest] < TIE_MARGIN]
 
 
 def by_example(scores: torch.Tensor, rows: Tokens) -> np.ndarray:

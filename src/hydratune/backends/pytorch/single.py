@@ -60,7 +60,7 @@ class SingleDevice(Scorer):
                 total += loss.detach()
             return total
 
-        return self.within_memory(rows, accumulate)
+        return self.within_memory(self.network, rows, accumulate)
 
     def _seed(self, step: Step, microbatch: int) -> None:
         """Dropout depends on nothing that came before, so a resumed run draws the same masks."""
