@@ -78,6 +78,8 @@ def test_merged_spellings_are_reported_and_can_be_kept_apart(tmp_path):
     [
         (["a", "A"], {}, "1 distinct label"),
         ([None], {}, "has no labels"),
+        ([[0, 1, 0], [1, 1, 0]], {}, "one flag for each class"),
+        ([1, 2], {"label_names": ["a", "b"]}, "row 2: .*count from 0"),
         ([0.5, 1], {}, "data.task=regression or"),
         (["3,5", "3"], {}, "decimal comma"),
         ([1, "high"], {"task": "regression"}, "row 2: .*not a plain number"),
@@ -87,6 +89,11 @@ def test_merged_spellings_are_reported_and_can_be_kept_apart(tmp_path):
 def test_unusable_labels_are_explained(tmp_path, labels, keys, message):
     with pytest.raises(UserError, match=message):
         splits_of(tmp_path, labels, **keys)
+
+
+def test_label_names_and_an_unlabelled_split_of_scores(tmp_path):
+    assert splits_of(tmp_path, [0, 1, 1.0, -1], label_names=["z", "a"]).labels.names == ["z", "a"]
+    assert "test" not in splits_of(tmp_path, [0.5, 2], test=[-1.0, -1.0], task="regression").examples
 
 
 def test_unlabelled_and_unseen_rows_are_counted(tmp_path):

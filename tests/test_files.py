@@ -94,6 +94,8 @@ def test_literal_quotes_in_a_tsv_merge_no_rows(tmp_path, texts):
 def test_columns_by_position_with_and_without_a_header(tmp_path):
     assert read(write_csv(tmp_path / "with.csv", [("Review", "Stars"), *ROWS]), text=0, label=1) == ROWS
     assert read(write_csv(tmp_path / "without.csv", ROWS), text=0, label=1) == ROWS
+    asked = [("why", "question"), ("so", "answer"), ("how", "question")]
+    assert read(write_csv(tmp_path / "asked.csv", asked), text=0, label=1) == asked
     unclear = write_csv(tmp_path / "unclear.csv", [("v2", "v1"), *ROWS])
     with pytest.raises(UserError, match=r"data\.header=true or data\.header=false"):
         read(unclear, text=0, label=1)
@@ -169,6 +171,10 @@ def test_folders_of_splits_and_shards(tmp_path):
         write_csv(tmp_path / name, [TABLE[0], (name, "a")])
     found = {split: [text for text, _ in read(tmp_path, split)] for split in ("train", "valid", "test")}
     assert found == {"train": ["Train-00.csv", "Train-01.csv"], "valid": ["imdb_dev.csv"], "test": ["test.csv"]}
+    (outer := tmp_path / "outer").mkdir()
+    (outer / "data").mkdir()
+    (outer / "LICENSE.txt").write_text("words")
+    assert read(write_csv(outer / "data/train.csv", TABLE).parents[1]) == ROWS
     write_jsonl(tmp_path / "test.jsonl", [])
     with pytest.raises(UserError, match="several test files"):
         read(tmp_path)

@@ -123,6 +123,8 @@ def test_a_refused_push_or_a_public_repository_harms_nothing(models, tmp_path, h
     hub.private = token != TOKEN
     assert reason in push(models, tmp_path, hub.env | {"HF_TOKEN": token}).stderr
     assert not hub.commits
+    run("train", f"resume={tmp_path / 'run'}", "hub.private=false", env=hub.env, cwd=tmp_path)
+    assert len(hub.commits) == 1
 
 
 def test_a_data_set_from_the_hub_then_from_its_cache_then_out_of_reach(models, hub):

@@ -135,6 +135,13 @@ def test_the_padded_path_equals_the_stock_model(family, language):
     torch.testing.assert_close(gradients(model, loss), gradients(stock, expected[1]))
 
 
+def test_a_model_that_reads_its_last_column_is_padded_on_the_left():
+    config = hf.XLNetConfig(vocab_size=600, d_model=16, n_layer=1, n_head=2, d_inner=16, initializer_range=0.3)
+    model, rows = hf.XLNetForSequenceClassification(config).eval(), random_rows([9, 3])
+    alone = torch.cat([model(torch.tensor(rows[row])[None].long()).logits for row in range(2)])
+    torch.testing.assert_close(PaddedNetwork(model, CPU, torch.float32)(rows), alone)
+
+
 @pytest.mark.parametrize(("device", "fused"), PLACES)
 @pytest.mark.parametrize("family", ["bert", "gpt2"])
 def test_recomputed_activations_draw_the_same_dropout(family, device, fused):

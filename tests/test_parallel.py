@@ -34,6 +34,7 @@ from helpers import (
 from hydratune.backends.pytorch.models import build_model, trained_parameters
 from hydratune.backends.pytorch.stages import cut, plan_stage
 from hydratune.data.tokens import balanced_shares
+from hydratune.errors import UserError
 from hydratune.plan import make_plan
 from hydratune.run_folder import RunFolder
 from test_data import quick
@@ -183,6 +184,15 @@ def test_the_first_error_is_shown_with_its_rank(models, tmp_path):
     messages = ended(process, ranks_of(process))
     assert "Rank 1 failed" in messages and "the real cause" in messages
     assert messages.count("Traceback") == 1
+
+
+def rows_of_this_process():
+    return {"train": [{"text": f"{os.getpid()} {row}", "label": row % 2} for row in range(40)]}
+
+
+def test_ranks_that_read_different_rows_are_refused(models, tmp_path):
+    with pytest.raises(UserError, match="different rows"):
+        train(tmp_path, models("bert"), "hardware=ddp", "data.source={_target_:test_parallel.rows_of_this_process}")
 
 
 def test_two_launchers_stand_for_two_nodes(reference, tmp_path):

@@ -168,6 +168,13 @@ def test_what_a_resume_may_change(models, unbroken, tmp_path):
         evaluate(EvalConfig(str(folder)), [])
 
 
+def test_a_finished_run_made_longer_is_unfinished_until_it_ends(models, unbroken, tmp_path, monkeypatch):
+    folder, seen = shutil.copytree(unbroken, tmp_path / "run"), []
+    before_step(monkeypatch, 163, lambda _: seen.append(status(folder)))
+    train(None, models("bert"), *RECIPE, f"resume={folder}", "trainer.max_steps=164")
+    assert [*seen, status(folder)] == ["interrupted", "completed"]
+
+
 def test_a_folder_is_never_shared_or_taken_from_its_owner(models, tmp_path):
     with RunFolder(tmp_path).claimed(resuming=False):
         done = run("train", *settings(models("bert")), f"hydra.run.dir={tmp_path}", succeeds=False)

@@ -3,6 +3,7 @@
 import csv
 import json
 import math
+import shutil
 
 import numpy as np
 import openpyxl
@@ -11,6 +12,7 @@ import peft
 import pytest
 import torch
 import transformers as hf
+from safetensors.torch import load_file, save_file
 from scipy import stats
 from sklearn import metrics
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -85,7 +87,27 @@ def test_predict_the_lines_of_a_text_file(classifier, tmp_path):
     predict(
         PredictConfig(str(classifier[0]), str(path), str(tmp_path / "out"), data=DataConfig(text="body")), ["data.text"]
     )
-    assert [(row["row"], row["text"]) for row in read_jsonl(tmp_path / "out")] == [(1, "one, two"), (3, "three")]
+    assert [(row["row"], row["text"]) for row in read_jsonl(tmp_path / "out")] == [
+        (1, "one, two"),
+        (2, ""),
+        (3, "three"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("a.csv", 'text\none\n""\ntwo\n\n'), ("a.json", '[{"text": "one"}, {"text": ""}, {"text": "two"}]')],
+)
+def test_an_empty_text_alone_in_its_row_keeps_its_place(classifier, tmp_path, name, content):
+    (tmp_path / name).write_text(content)
+    assert [row["text"] for row in predictions(classifier[0], tmp_path / name)] == ["one", "", "two"]
+
+
+def test_a_checkpoint_with_other_names_is_refused(models, tmp_path):
+    weights = shutil.copytree(models("bert"), tmp_path / "wrapped") / "model.safetensors"
+    save_file({f"net.{name}_": tensor.clone() for name, tensor in load_file(weights).items()}, weights)
+    with pytest.raises(UserError, match=r"lacks \d+ of its architecture's weights"):
+        train(tmp_path / "run", weights.parent)
 
 
 def test_eval_on_another_file(classifier, tmp_path):

@@ -1,3 +1,2 @@
 # 300 short texts on four topics, model-written and model-labelled.
 path: ${packaged:data/demo}
-max_length: 64

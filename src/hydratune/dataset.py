@@ -109,6 +109,9 @@ def _whole_splits(sources: dict[str, Source], data: DataConfig) -> Splits:
     _check_any(raw["train"], tallies["train"], data)
     remarks: list[str] = []
     labels = learn_labels(raw["train"], data, remarks)
+    for split in raw.keys() - {"train"}:  # -1 can be a score, but a whole split of it is the hub's "unlabelled"
+        if all(example.label in ("-1", "-1.0") for example in raw[split]):
+            raw[split] = [example._replace(label="") for example in raw[split]]
     examples = {split: list(labels.apply(raw.pop(split), data, tallies[split])) for split in sources}
     if not examples.get("valid"):
         pairs = data.text_pair is not None

@@ -2,9 +2,11 @@
 
 import html
 import logging
+import shutil
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,13 +32,17 @@ class Publisher:
         if self.last and not self.last.done() and not final:
             log.info("The hub is still receiving the last model, so step %d is not pushed.", step)
             return
-        staging = tempfile.TemporaryDirectory(prefix="hydratune-")
         try:
+            staging = tempfile.TemporaryDirectory(prefix="hydratune-")
             write_model(Path(staging.name, "model"))
-        except OSError as error:
+        except Exception as error:  # safetensors has its own error for a full disk
             self._warn(error)
             return
         self.last = self.uploads.submit(self._upload, staging, step, scores)
+
+    def push_result(self, model: Path, result: dict[str, Any]) -> None:
+        scores = {split: result[split] for split in ("valid", "test")}
+        self.push(partial(shutil.copytree, model), result["best_step"], scores, final=True)
 
     def close(self) -> None:
         self.uploads.shutdown()
@@ -57,7 +63,7 @@ class Publisher:
 
     def _warn(self, error: Exception) -> None:
         log.warning(
-            "Could not push to hub.repo=%s: %s. The run is unharmed; `hf auth login` logs in.",
+            "Could not push to hub.repo=%s: %s. The run is unharmed; once it is complete, resume= pushes again.",
             self.config.hub.repo,
             first_line(error),
         )

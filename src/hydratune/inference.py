@@ -66,7 +66,7 @@ def _opened(config: EvalConfig | PredictConfig, keys: list[str], other_rows: boo
         raise UserError(f"data.max_length is the run's own, {base.tokenizer.model_max_length}. Leave it out.")
     task = build_task(labels, base.tokenizer, data, getattr(config, "extra_metrics", None))
     with torch_settings(config.hardware), tempfile.TemporaryDirectory() as scratch:
-        if folder.model.exists():
+        if folder.model.exists() and folder.read_result().get("status", "completed") == "completed":
             yield Trained(record, task, labels, folder.model)
             return
         checkpoints = Checkpoints(folder.checkpoints)
@@ -150,7 +150,9 @@ def _predictions(trained: Trained, config: PredictConfig, examples: Iterator[Exa
     empty: Record
     if isinstance(task, LanguageTask):
         device = pick_device(hardware)
-        model = load_exported(trained.model_folder, True, PRECISIONS[pick_precision(hardware, device)]).to(device)
+        # Not bf16 unless asked: it rounds GPT-2's logits to 0.5, and greedy decoding would pick among the ties.
+        precision = "fp32" if hardware.precision == "auto" else pick_precision(hardware, device)
+        model = load_exported(trained.model_folder, True, PRECISIONS[precision]).to(device)
         write = partial(generate, model, max_new_tokens=config.max_new_tokens, end_id=task.end_id)
         empty = {"answer": None}
 

@@ -1,7 +1,7 @@
 """`train(config)`: claims the folder and builds a rank's parts. The one place that picks a strategy."""
 
 import logging
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from datetime import datetime
 from functools import partial
@@ -17,13 +17,15 @@ from hydratune.checkpoints import Checkpoints
 from hydratune.config.checks import check, check_topology
 from hydratune.config.resuming import check_same_recipe, with_absolute_paths
 from hydratune.config.schema import Config
+from hydratune.errors import UserError
+from hydratune.hub import Publisher
 from hydratune.launch import Placement, launched_placement, spawn
 from hydratune.loop import is_finished
 from hydratune.plan import Plan, make_plan
 from hydratune.reporting.console import print_result
 from hydratune.run_folder import RunFolder
 from hydratune.session import Session
-from hydratune.storage import atomic
+from hydratune.storage import atomic, write_record
 from hydratune.strategy import Ranks, Strategy
 
 log = logging.getLogger(__name__)
@@ -63,8 +65,13 @@ def _train_rank(config: Config, folder: RunFolder, ranks: Ranks) -> dict[str, An
         plan = make_plan(config, folder) if ranks.is_main else None
         ranks.gather(None)
         plan = plan or make_plan(config, folder)
+        if any(other != plan.dataset.splits.fingerprints for other in ranks.gather(plan.dataset.splits.fingerprints)):
+            raise UserError("The ranks read different rows. data.path or data.source must give the same on each.")
         if result := _earlier_result(plan, folder):
             log.info("This run is complete. Raise trainer.epochs or trainer.max_steps to train it further.")
+            if config.hub.repo and ranks.is_main:
+                with closing(Publisher(config)) as publisher:
+                    publisher.push_result(folder.model, result)
         else:
             with torch_settings(replace(config.hardware, threads=config.hardware.threads or ranks.threads())):
                 strategy = build_strategy(plan, ranks)
@@ -95,11 +102,16 @@ def _begin(plan: Plan, folder: RunFolder, device: dict[str, Any], ranks: Ranks) 
         with atomic(folder.base) as draft:
             plan.dataset.base.save(draft)
     folder.write(plan.record())
+    if earlier := folder.read_result():  # it must not still say "completed" if this longer run is killed
+        write_record(folder.result, earlier | {"status": "interrupted"})
     summary = plan.dataset.splits.summary()
     rows = ", ".join(f"{count:,} {split}" for split, count in summary["rows"].items() if count)
     labels = f" of {len(summary['labels']):,} labels" if summary["labels"] else ""
     log.info("Run: %s", folder.path)
     log.info("Task: %s%s; rows: %s", summary["task"], labels, rows)
+    task, lengths = plan.dataset.task, plan.dataset.tokens["train"].lengths
+    if task.kind != "text" and (full := (lengths == task.max_length).mean()):
+        log.info("%.1f%% of training rows reach data.max_length, and end at %d tokens", 100 * full, task.max_length)
     log.info(
         "Training %s steps on %s, %s, %s",
         f"{plan.total_steps:,}",

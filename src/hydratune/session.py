@@ -2,7 +2,6 @@
 
 import logging
 import platform
-import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
@@ -44,13 +43,19 @@ class Session:
         self.publisher = Publisher(self.config) if self.config.hub.repo and ranks.is_main else None
 
     def run(self) -> dict[str, Any]:
+        result = self._run_to_result()
+        if self.publisher:  # after the result is written, so that nothing here can undo it
+            with closing(self.publisher):
+                if result["status"] == "completed":
+                    self.publisher.push_result(self.folder.model, result)
+        return result
+
+    def _run_to_result(self) -> dict[str, Any]:
         try:
             with stopping_at_once(), ExitStack() as stack:
                 if self.ranks.is_main:
                     outputs = reporting(self.folder, self.config, self.plan.total_steps, self.progress)
                     self.reporter = stack.enter_context(outputs)
-                if self.publisher:
-                    stack.enter_context(closing(self.publisher))
                 if not self._is_finished():
                     self._train()
                 return self._finish() if self._is_finished() else self._conclude("interrupted")
@@ -139,11 +144,7 @@ class Session:
             self.reporter.log(best_step, "test", test or {})
         if self.ranks.is_main:
             export(self.plan.blueprint, best, self.folder.model, self.folder.adapter)
-        result = self._conclude("completed", test)
-        if self.publisher:
-            scores = {"valid": self.progress.best, "test": test}
-            self.publisher.push(partial(shutil.copytree, self.folder.model), best_step, scores, final=True)
-        return result
+        return self._conclude("completed", test)
 
     def _conclude(self, status: str, test: Metrics | None = None) -> dict[str, Any]:
         return self._write_result(status, self.ranks.gather(self.strategy.describe()), test=test)

@@ -71,7 +71,7 @@ def read_examples(source: Source, data: DataConfig, tally: Tally) -> Iterator[Ex
 
 
 def read_rows(source: Source, data: DataConfig, wanted: Wanted, tally: Tally) -> Iterator[Example]:
-    """Every row that is not wholly empty."""
+    """Every row, with or without text."""
     for table in source.tables(wanted):
         tally.columns = table.columns
         yield from _table_rows(table, data, wanted, tally)
@@ -91,15 +91,20 @@ def _table_rows(table: Table, data: DataConfig, wanted: Wanted, tally: Tally) ->
     for number, cells in table.rows:
         if len(cells) != width:
             cells = _fitted(table, number, cells)
+        try:
+            label = None if label_at is None else _label(cells[label_at], names, data.label_separator)
+        except IndexError:
+            raise UserError(
+                f"{table.name}, row {number}: the label is beyond the {len(names or [])} of data.label_names, which "
+                "count from 0. If the file counts from 1, put a spare name first."
+            ) from None
         example = Example(
             _text(cells[text_at], table, number),
             None if second_at is None else _text(cells[second_at], table, number),
-            None if label_at is None else _label(cells[label_at], names, data.label_separator),
+            label,
             table.name,
             number,
         )
-        if not example.text and all(map(is_blank, cells)):
-            continue
         tally.read += 1
         if width > 1 and cells == table.columns:
             tally.skip("repeats the header", example.place)
@@ -144,11 +149,11 @@ def _label(cell: Any, names: list[str] | None, separator: str) -> str | tuple[st
     if isinstance(cell, list):
         return tuple(filter(None, (str(_label(part, names, separator)) for part in cell)))
     label = "" if is_blank(cell) else str(cell).strip()
-    if not names:
+    if not names or (isinstance(cell, str) and label in names):
         return label
-    if label == "-1":  # how the hub marks an unlabelled row
+    parts = [part.strip().removesuffix(".0") for part in label.split(separator)]
+    if parts == ["-1"]:  # how the hub marks an unlabelled row
         return ""
-    parts = [part.strip() for part in label.split(separator)]
-    if not all(part.isdecimal() and int(part) < len(names) for part in parts):
+    if not all(part.isdecimal() for part in parts):
         return label
-    return names[int(label)] if len(parts) == 1 else tuple(names[int(part)] for part in parts)
+    return names[int(parts[0])] if len(parts) == 1 else tuple(names[int(part)] for part in parts)

@@ -10,7 +10,16 @@ from zipfile import BadZipFile
 from hydratune.config.schema import DataConfig
 from hydratune.data.delimited import read_delimited
 from hydratune.data.lines import read_lines
-from hydratune.data.table import TITLE_ROWS, Row, Table, Wanted, from_grid, from_records, names_found
+from hydratune.data.table import (
+    TITLE_ROWS,
+    Row,
+    Table,
+    Wanted,
+    from_grid,
+    from_records,
+    names_found,
+    without_trailing_blanks,
+)
 from hydratune.errors import UserError, first_line
 
 MAX_JSON_CHARS = 1_000_000_000  # a JSON list is parsed whole
@@ -94,7 +103,9 @@ def read_text(path: Path, data: DataConfig, wanted: Wanted) -> Table:
         return read_delimited(path, data, wanted)
     lines = enumerate(read_lines(path, data.encoding), 1)
     texts = _passages(lines) if data.task == "text" else ((number, line.rstrip("\n")) for number, line in lines)
-    return Table(str(path), ["text"], ((number, [text]) for number, text in texts if text.strip()), is_plain_text=True)
+    return Table(
+        str(path), ["text"], without_trailing_blanks((number, [text]) for number, text in texts), is_plain_text=True
+    )
 
 
 def _passages(lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, str]]:

@@ -72,6 +72,9 @@ def learn_labels(train: list[Example], data: DataConfig, notes: list[str]) -> La
     if task == "regression":
         return Labels(task, [])
 
+    if task == "multilabel":
+        _refuse_flags(counts, train[0], data)
+
     spellings: dict[str, Counter[str]] = {}
     for raw, count in counts.items():
         for part in _parts(raw, task, data):
@@ -93,6 +96,17 @@ def learn_labels(train: list[Example], data: DataConfig, notes: list[str]) -> La
         notes.append("The label -1 is read as a class. If it means unlabelled, name the classes with data.label_names.")
     given = {name: place for place, name in enumerate(data.label_names or [])}
     return Labels(task, sorted(names, key=lambda name: (given.get(name, len(given)), _natural_order(name))))
+
+
+def _refuse_flags(counts: Counter[Any], first: Example, data: DataConfig) -> None:
+    """Read as names, [0, 1, 0] would give every row the two classes 0 and 1, and a perfect score."""
+    lists = [list(_parts(raw, "multilabel", data)) for raw in counts]
+    widths, values = {len(parts) for parts in lists}, {part for parts in lists for part in parts}
+    if len(widths) == 1 and min(widths) > 1 and len(values) <= 2:
+        raise UserError(
+            f"{first.place}: the labels look like one flag for each class, as in [0, 1, 1]. List the names or "
+            "numbers of the classes that apply instead, as in [1, 2]."
+        )
 
 
 def _infer_task(counts: Counter[Any], file: str, data: DataConfig) -> str:

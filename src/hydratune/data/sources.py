@@ -80,6 +80,7 @@ def _split_files(key: str, location: str) -> dict[str, list[Path]]:
         return {"train": [root]}
     if not root.is_dir():
         raise UserError(f"{key}={location}: there is no such file or folder (looked for {root.absolute()}).")
+    lone: list[Path] = []
     # Hub snapshots keep their files one folder down.
     for pattern in ("*", "*/*"):
         files = [path for path in sorted(root.glob(pattern)) if _is_data_file(path.relative_to(root))]
@@ -95,8 +96,11 @@ def _split_files(key: str, location: str) -> dict[str, list[Path]]:
                     f"{', '.join(path.name for path in paths[:5])}. "
                     "Give the files as data.path, data.valid_path and data.test_path."
                 )
-        if splits or len(files) == 1:
-            return splits or {"train": files}
+        if splits:
+            return splits
+        lone = lone or files
+    if len(lone) == 1:
+        return {"train": lone}
     raise UserError(f"{key}={location} has no files named train, valid, dev or test. Give the file itself.")
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import chain, islice
+from itertools import chain, dropwhile, islice
 from typing import Any
 
 from hydratune.config.schema import DataConfig
@@ -89,14 +89,32 @@ def from_records(name: str, records: Iterable[tuple[int, Any]]) -> Table:
 
 def from_grid(name: str, grid: Iterable[Row], data: DataConfig, wanted: Wanted) -> Table:
     """A table of rows of text, such as a CSV file or a sheet, which may have a header and a title above it."""
-    rows = (row for row in grid if any(map(str.strip, row[1])))
-    head = list(islice(rows, PEEK_ROWS))
-    if not head:
+    grid = dropwhile(lambda row: not _is_filled(row), grid)
+    start = list(islice(grid, PEEK_ROWS))
+    if not (head := list(filter(_is_filled, start))):
         raise UserError(f"{name} has no rows.")
     header = _find_header(name, head, data.header, wanted)
     if header is None:
-        return Table(name, [str(index) for index in range(_usual_width(head))], chain(head, rows))
-    return Table(name, list(head[header][1]), chain(head[header + 1 :], rows))
+        columns, rows = [str(index) for index in range(_usual_width(head))], chain(start, grid)
+    else:
+        columns, rows = list(head[header][1]), chain(start[start.index(head[header]) + 1 :], grid)
+    # In a single column, an empty row is an empty text, and predictions must keep its place.
+    return Table(name, columns, without_trailing_blanks(rows) if len(columns) == 1 else filter(_is_filled, rows))
+
+
+def _is_filled(row: Row) -> bool:
+    return any(map(str.strip, row[1]))
+
+
+def without_trailing_blanks(rows: Iterable[Row]) -> Iterator[Row]:
+    blanks: list[int] = []
+    for row in rows:
+        if _is_filled(row):
+            yield from ((number, [""]) for number in blanks)
+            blanks.clear()
+            yield row
+        else:
+            blanks.append(row[0])
 
 
 def names_found(cells: Sequence[str], wanted: Wanted) -> int:
@@ -120,15 +138,18 @@ def _find_header(name: str, head: list[Row], header: bool | int | None, wanted: 
     top = [cells for _, cells in head[:TITLE_ROWS]]
     if any(found := [names_found(cells, wanted) for cells in top]):
         return found.index(max(found))
-    # A title fills one cell, and a row of headings fills more.
-    first = next((index for index, cells in enumerate(top) if sum(map(bool, cells)) > 1), 0)
-    by_name = any(isinstance(column, str) for column in wanted.values())
-    if header or by_name or any(_plain(cell[:200]) in USUAL_HEADINGS for cell in top[first]):
+    # A title fills one cell, and a row of headings more, unless it is pandas' `,text`.
+    wide = (index for index, cells in enumerate(top) if sum(map(bool, cells)) > 1 or (len(cells) == 2 and cells[1]))
+    first = next(wide, 0)
+    usual = [_plain(cell[:200]) in USUAL_HEADINGS for cell in top[first] if cell]
+    if header or all(usual) or any(isinstance(column, str) for column in wanted.values()):
         return first
     if "label" in wanted:
         label, *others = ["".join(cells[int(wanted["label"]) :][:1]) for _, cells in head]
         if label and label in others:
             return None
+        if any(usual):
+            return first
     raise UserError(
         f"{name}: cannot tell whether row {head[first][0]} holds headings or data: {list(top[first])!r:.100}. "
         "Set data.header=true or data.header=false."

@@ -46,7 +46,7 @@ class LanguageTask(Task):
     def continuations(
         self, examples: list[Example], generate: Callable[[list[list[int]]], list[list[int]]]
     ) -> list[str]:
-        return [self.decode(ids) for ids in generate(self.prompts(examples))]
+        return [self.decode(ids) for ids in generate([prompt[-self.max_length :] for prompt in self.prompts(examples)])]
 
     def decode(self, ids: list[int]) -> str:
         text = self.tokenizer.decode(ids, skip_special_tokens=True)

@@ -50,12 +50,17 @@ def build_model(blueprint: Blueprint, device_map: dict[str, str] | None = None) 
         )
     remove_hook_from_submodules(model)
     fresh = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
+    body = f"{model.base_model_prefix}."
+    if lost := sorted(name for name in fresh if name.startswith(body) and ".pooler." not in name):
+        raise UserError(
+            f"model.name={settings.name} lacks {len(lost)} of its architecture's weights, or has them in another "
+            f"shape, such as {lost[0]}. Save it with save_pretrained, beside the config that it was built from."
+        )
     _draw_weights(model, fresh, blueprint.seed)
     if not settings.lora.rank:
         return model, None
     torch.manual_seed(blueprint.seed)
     # peft cannot save a module within a saved one, so a head of several layers is named as a whole.
-    body = f"{model.base_model_prefix}."
     modules = {name.rpartition(".")[0] if name.startswith(body) else name.partition(".")[0] for name in fresh}
     return model, _add_lora(model, settings.lora, sorted(modules), blueprint)
 

@@ -41,6 +41,8 @@ class PaddedNetwork:
 
     def __call__(self, rows: Tokens) -> Tensor:
         is_language, at = self.model.can_generate(), (rows.example_of_token, rows.positions)
+        if getattr(self.model.config, "summary_type", None) == "last":  # XLNet reads the last column: pad on the left
+            at = (at[0], at[1] + (rows.lengths.max() - rows.lengths)[at[0]])
 
         def padded(values: np.ndarray | int, fill: int) -> Tensor:
             grid = np.full((len(rows), rows.lengths.max()), fill)
