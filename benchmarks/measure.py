@@ -24,7 +24,7 @@ def run(command: Sequence[str], timeout: float | None = None) -> Figures:
     done = subprocess.run(command, capture_output=True, text=True, timeout=timeout)
     if done.returncode:
         raise RuntimeError(f"{' '.join(command)} failed:\n{done.stderr[-3000:]}")
-    lines = [line for line in done.stdout.splitlines() if line.startswith("{")] or ["{}"]
+    lines = [line for line in done.stdout.splitlines() if line.startswith('{"')] or ["{}"]
     return {"wall_s": time.perf_counter() - started, **json.loads(lines[-1])}
 
 

@@ -29,19 +29,19 @@ def write_rows(path: Path, count: int) -> None:
         csv.writer(file).writerows([("text", "label"), *rows])
 
 
-def write_language_model(folder: Path) -> None:
-    script = (
-        "import sys, transformers as hf\n"
-        "hf.GPT2LMHeadModel(hf.GPT2Config(n_layer=1, n_embd=16, n_head=1)).save_pretrained(sys.argv[1])\n"
-        "hf.AutoTokenizer.from_pretrained('openai-community/gpt2').save_pretrained(sys.argv[1])"
-    )
-    subprocess.run([sys.executable, "-c", script, folder], check=True, capture_output=True)
+def stream_an_epoch(rows: str) -> None:
+    """All that training does with a stream, without the model, whose memory varies with the batch."""
+    from hydratune.dataset import prepare, read_splits
+
+    columns = ["data.prompt=text", "data.answer=label"]
+    config = hydratune.compose("data=qa", "model=gpt2", "data.streaming=true", f"data.path={rows}", *columns)
+    next(step for step in prepare(config, read_splits(config.data)).feed.steps(0) if step.ends_epoch)
 
 
-def measure(command: str, *arguments: str) -> tuple[float, float]:
+def measure(*arguments: str) -> tuple[float, float]:
     """Seconds, and peak memory in GB. GNU time starts the command, since a child inherits its parent's peak."""
     started = time.perf_counter()
-    timed = ["/usr/bin/time", "--format=%M", sys.executable, "-m", f"experiments.{command}", *arguments]
+    timed = ["/usr/bin/time", "--format=%M", sys.executable, *arguments]
     done = subprocess.run(timed, capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(done.stderr)
@@ -52,21 +52,13 @@ def main() -> None:
     figures: dict[str, list[tuple[float, float]]] = {"preparation": [], "streaming": [], "predict": []}
     with tempfile.TemporaryDirectory() as folder:
         os.environ["HYDRATUNE_CACHE"] = f"{folder}/cache"
-        write_language_model(Path(folder, "gpt2"))
-        measure("train", "model=scratch", *TINY, "trainer=smoke", f"hydra.run.dir={folder}/run")
+        measure("-m", "experiments.train", "model=scratch", *TINY, "trainer=smoke", f"hydra.run.dir={folder}/run")
         for size in SIZES:
             write_rows(rows := Path(folder, f"{size}.csv"), size)
-            stream = ["data=qa", "data.prompt=text", "data.answer=label", "data.streaming=true", "trainer.max_steps=20"]
             commands = {
-                "preparation": ["inspect_data", "data=table", f"data.path={rows}", "model=tiny"],
-                "streaming": [
-                    "train",
-                    *stream,
-                    f"data.path={rows}",
-                    f"model.name={folder}/gpt2",
-                    f"hydra.run.dir={rows}-run",
-                ],
-                "predict": ["predict", f"run={folder}/run", f"input={rows}", f"output={folder}/out.jsonl"],
+                "preparation": ["-m", "experiments.inspect_data", "data=table", f"data.path={rows}", "model=tiny"],
+                "streaming": [__file__, str(rows)],
+                "predict": ["-m", "experiments.predict", f"run={folder}/run", f"input={rows}", f"output={folder}/out"],
             }
             for name, command in commands.items():
                 figures[name].append(measure(*command))
@@ -82,4 +74,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    if len(sys.argv) > 1:
+        stream_an_epoch(sys.argv[1])
+    else:
+        main()
