@@ -11,7 +11,6 @@ from typing import Any
 from hydratune.backends.pytorch.ddp import DataParallel
 from hydratune.backends.pytorch.devices import torch_settings
 from hydratune.backends.pytorch.group import TorchRanks, device_count, start_processes
-from hydratune.backends.pytorch.pipeline import Pipeline
 from hydratune.backends.pytorch.single import SingleDevice
 from hydratune.checkpoints import Checkpoints
 from hydratune.config.checks import check, check_topology
@@ -29,9 +28,6 @@ from hydratune.storage import atomic, write_record
 from hydratune.strategy import Ranks, Strategy
 
 log = logging.getLogger(__name__)
-
-
-STRATEGIES = {"single": SingleDevice, "ddp": DataParallel, "pipeline": Pipeline}
 
 
 def train(config: Config, folder: str | Path | None = None) -> dict[str, Any]:
@@ -85,7 +81,12 @@ def _train_rank(config: Config, folder: RunFolder, ranks: Ranks) -> dict[str, An
 
 
 def build_strategy(plan: Plan, ranks: Ranks) -> Strategy:
-    return STRATEGIES[plan.config.hardware.strategy](plan.config, plan.blueprint, plan.objective, ranks)
+    arguments = (plan.config, plan.blueprint, plan.objective, ranks)
+    if plan.config.hardware.strategy == "pipeline":
+        from hydratune.backends.pytorch.pipeline import Pipeline  # torch's pipelining takes a second to import
+
+        return Pipeline(*arguments)
+    return DataParallel(*arguments) if plan.config.hardware.strategy == "ddp" else SingleDevice(*arguments)
 
 
 def _earlier_result(plan: Plan, folder: RunFolder) -> dict[str, Any] | None:
