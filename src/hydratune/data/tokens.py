@@ -59,10 +59,9 @@ class Tokens:
         """What a summed loss is divided by."""
         return int(self.marks.sum()) if self.targets is None else len(self)
 
-    def take(self, rows: np.ndarray, at_most: int | None = None) -> "Tokens":
-        """The examples at `rows`, cut to `at_most` tokens each if that is given."""
+    def take(self, rows: np.ndarray) -> "Tokens":
         starts = self.offsets[rows]
-        lengths = (self.offsets[rows + 1] - starts).clip(0, at_most)
+        lengths = self.offsets[rows + 1] - starts
         offsets = offsets_of(lengths)
         index = np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], lengths)
         return Tokens(self.ids[index], self.marks[index], offsets, None if self.targets is None else self.targets[rows])

@@ -18,10 +18,7 @@ VOCABULARY_STEP = 64  # a ragged width costs a quarter of the speed
 class Projection:
     """Layers that read the same input, as one matrix product. Each is a Linear or GPT-2's Conv1D, with LoRA or not."""
 
-    def __init__(
-        self,
-        *layers: Any,
-    ) -> None:
+    def __init__(self, *layers: Any) -> None:
         self.layers = layers
         self.bases = [getattr(layer, "base_layer", layer) for layer in layers]
         self.adapted = any(hasattr(layer, "lora_A") for layer in layers)
