@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test lint check-wheel
+.PHONY: setup demo test test-slurm test-mindspore lint check-wheel
 
 setup: .venv/.installed
 
@@ -16,6 +16,9 @@ demo: setup
 
 test: setup
 	$(BIN)/pytest
+
+test-slurm: setup
+	tests/slurm/with-cluster $(BIN)/pytest tests/slurm
 
 lint: setup
 	$(BIN)/ruff check .

@@ -8,12 +8,12 @@ from measure import device_time, print_figures
 from workloads import WORKLOADS, add_locations, located
 
 import hydratune
+from hydratune.backends.pytorch.backend import build_strategy
 from hydratune.backends.pytorch.devices import peak_memory_gb
 from hydratune.backends.pytorch.group import TorchRanks
-from hydratune.launch import launched_placement
+from hydratune.placement import launched_placement
 from hydratune.plan import make_plan
 from hydratune.process import tune_process
-from hydratune.run import build_strategy
 from hydratune.run_folder import RunFolder
 from hydratune.strategy import Ranks
 
@@ -31,7 +31,7 @@ def main() -> None:
     plan = make_plan(config, RunFolder("."))
     placement = launched_placement()
     ranks = TorchRanks(placement, config.hardware) if placement else Ranks()
-    strategy = build_strategy(plan, ranks)
+    strategy = build_strategy(config, plan.blueprint, plan.objective, ranks)
     marks = [device_time()]
     for _ in range(2):
         tokens = 0

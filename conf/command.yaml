@@ -11,6 +11,15 @@ hydra:
     root: {level: WARNING, handlers: [console]}
     loggers:
       hydratune: {level: INFO}
+  hydra_logging:
+    formatters:
+      simple: {format: "%(message)s"}
+    handlers:
+      console: {stream: "ext://sys.stderr"}
+    root: {level: WARNING}
+    loggers:
+      hydra: {level: INFO}
+      hydratune: {level: INFO}
   help:
     app_name: hydratune
     footer: "Every key is explained in docs/configuration.md. Hydra's own flags: --hydra-help."

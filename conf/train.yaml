@@ -8,6 +8,7 @@ defaults:
   - hardware: single
   - profiler: none
   - experiment: null
+  - override hydra/sweeper: grid
 
 hydra:
   run:
@@ -16,7 +17,7 @@ hydra:
     dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}-sweep
   help:
     header: |
-      train fine-tunes a model; inspect_data shows what it would read. For example:
+      train fine-tunes a model, inspect_data shows what it would read, and fetch downloads it. For example:
         python -m experiments.train data=imdb model=bert
         python -m experiments.inspect_data data=table data.path=reviews.csv data.text=review data.label=stars
         python -m experiments.train resume=outputs/DATE/TIME

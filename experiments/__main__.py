@@ -4,7 +4,7 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
-COMMANDS = ("train", "inspect_data", "eval", "predict")
+COMMANDS = ("train", "inspect_data", "eval", "predict", "report", "fetch")
 
 
 def main() -> None:

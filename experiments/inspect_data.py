@@ -12,7 +12,7 @@ def job(config: Config) -> None:
 
 
 def main() -> None:
-    cli.run_command("train", job)
+    cli.run_command("inspect_data", job)
 
 
 if __name__ == "__main__":

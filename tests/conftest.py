@@ -1,6 +1,8 @@
+import os
+
 import pytest
 
-from helpers import write_model
+from helpers import ROOT, write_model
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -9,6 +11,7 @@ def isolated(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HYDRATUNE_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("HF_TOKEN_PATH", str(tmp_path_factory.mktemp("login") / "token"))
+        patch.setenv("PYTHONPATH", str(ROOT / "tests"), prepend=os.pathsep)  # for the _target_s of commands
         patch.delenv("HF_TOKEN", raising=False)
         yield
 

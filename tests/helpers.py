@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 import transformers as hf
 from safetensors.torch import load_file
@@ -15,6 +16,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 
 import hydratune
 from hydratune.data.tokens import Tokens
+from hydratune.run_folder import RunFolder
 
 ROOT = Path(__file__).resolve().parents[1]
 DEMO = ROOT / "src/hydratune/data/demo"
@@ -23,6 +25,16 @@ CHAT_TEMPLATE = (
     "{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}<|done|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
 )
+# 40 rows in batches of 13 leave a last step of one row.
+EXACT = [
+    "model.dropout=0",
+    "trainer.lr=1e-4",
+    "trainer.clip=0.5",
+    "trainer.batch_size=13",
+    "data.limit=40",
+    "trainer.log_every=1",
+    "trainer.samples=0",
+]
 
 
 def architecture(family):
@@ -122,8 +134,8 @@ def settings(model, *overrides):
     return [*fixed, "hardware.device=cpu", "hardware.precision=fp32", "trainer.lr=2e-3", *map(str, overrides)]
 
 
-def train(folder, model, *overrides):
-    return hydratune.train(hydratune.compose(*settings(model, *overrides)), folder)
+def train(folder, model, *overrides, **options):
+    return hydratune.train(hydratune.compose(*settings(model, *overrides)), folder, **options)
 
 
 def command(name, *arguments):
@@ -143,6 +155,10 @@ def wait_until(condition, process, seconds=120):
         assert process.poll() is None, "the process ended first"
         assert time.monotonic() < deadline
         time.sleep(0.005)
+
+
+def read_result(folder):
+    return RunFolder(folder).read_result()
 
 
 def logged_steps(folder):
@@ -175,6 +191,17 @@ def assert_same_weights(ours, theirs, tolerance):
             torch.testing.assert_close(
                 one, other, atol=tolerance, rtol=0, msg=lambda text, name=name: f"{name}: {text}"
             )
+
+
+def assert_same_run(folder, expected, tolerance=1e-5):
+    for split in ("train", "valid", "test"):
+        assert losses(folder, split) == pytest.approx(losses(expected, split), abs=tolerance)
+        assert [event.get("examples") for event in events(folder, split)] == [
+            event.get("examples") for event in events(expected, split)
+        ]
+    assert_same_weights(*(load_file(each / "model/model.safetensors") for each in (folder, expected)), tolerance)
+    if (folder / "checkpoints").exists():  # a sweep removes them
+        assert_same_weights(last_weights(folder), last_weights(expected), tolerance)
 
 
 def assert_identical_runs(folder, other):

@@ -18,13 +18,10 @@ from hypothesis import strategies as st
 
 import hydratune
 from helpers import (
-    ROOT,
-    assert_same_weights,
+    EXACT,
+    assert_same_run,
     command,
-    events,
-    last_weights,
     logged_steps,
-    losses,
     run,
     settings,
     train,
@@ -39,16 +36,6 @@ from hydratune.plan import make_plan
 from hydratune.run_folder import RunFolder
 from test_data import quick
 
-# 40 rows in batches of 13 leave a last step of one row.
-EXACT = [
-    "model.dropout=0",
-    "trainer.lr=1e-4",
-    "trainer.clip=0.5",
-    "trainer.batch_size=13",
-    "data.limit=40",
-    "trainer.log_every=1",
-    "trainer.samples=0",
-]
 TOPOLOGIES = {
     "ddp2": (2, "hardware=ddp hardware.devices=2"),
     "ddp3": (3, "hardware=ddp hardware.devices=3"),
@@ -89,15 +76,6 @@ def reference(models, tmp_path_factory):
     return get
 
 
-def assert_same_run(folder, expected):
-    for split in ("train", "valid", "test"):
-        assert losses(folder, split) == pytest.approx(losses(expected, split), abs=1e-5)
-        assert [event.get("examples") for event in events(folder, split)] == [
-            event.get("examples") for event in events(expected, split)
-        ]
-    assert_same_weights(last_weights(folder), last_weights(expected), 1e-5)
-
-
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 @pytest.mark.parametrize(("job", "topology"), CASES)
 def test_every_topology_gives_the_result_of_one_device(reference, tmp_path, job, topology, device):
@@ -105,7 +83,7 @@ def test_every_topology_gives_the_result_of_one_device(reference, tmp_path, job,
     if device == "cuda" and torch.cuda.device_count() < size:
         pytest.skip(f"needs {size} GPUs")
     arguments, expected = reference(job)
-    result = train(tmp_path, *arguments, *hardware.split(), f"hardware.device={device}")
+    result = train(tmp_path, *arguments, *hardware.split(), f"hardware.device={device}", isolated=True)
     assert_same_run(tmp_path, expected)
     assert [each["peak_memory_gb"] > 0 for each in result["devices"]] == [True] * size
 
@@ -140,6 +118,7 @@ def test_a_run_survives_kills_and_changes_of_topology(reference, tmp_path):
     assert listening and {each.laddr.ip for each in listening} <= {"127.0.0.1", "::1"}
     ranks[1].kill()
     assert "Rank 1 was killed by SIGKILL" in ended(process, ranks)
+    assert "Rank 1 was killed by SIGKILL" in json.loads((tmp_path / "result.json").read_text())["error"]
 
     process = start(tmp_path, "hardware=pipeline", "hardware.device=cpu", "hardware.precision=fp32")
     wait_until(lambda: logged_steps(tmp_path) > 42, process)
@@ -178,12 +157,12 @@ def failing_on_rank_one():
 
 def test_the_first_error_is_shown_with_its_rank(models, tmp_path):
     augment = "data.augment=[{_target_:test_parallel.failing_on_rank_one}]"
-    env = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT / "tests"), *sys.path])}
-    process = start(tmp_path, *settings(models("bert")), "hardware=ddp", augment, env=env)
+    process = start(tmp_path, *settings(models("bert")), "hardware=ddp", augment)
     wait_until((tmp_path / "run.json").exists, process)
     messages = ended(process, ranks_of(process))
     assert "Rank 1 failed" in messages and "the real cause" in messages
     assert messages.count("Traceback") == 1
+    assert json.loads((tmp_path / "result.json").read_text())["error"] == "the real cause (rank 1)"
 
 
 def rows_of_this_process():

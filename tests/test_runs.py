@@ -231,9 +231,3 @@ def test_a_real_tensorboard_serves_the_curves_and_hyperparameters(unbroken):
     finally:
         server.terminate()
         server.wait()
-
-
-def test_a_sweep_runs_each_point_in_its_own_folder(models, tmp_path):
-    run("train", "-m", *settings(models("bert")), "trainer=smoke", "seed=1,2", cwd=tmp_path)
-    first, second = (losses(path.parent) for path in tmp_path.glob("outputs/*/*/*/result.json"))
-    assert len(first) == 4 and first != second

@@ -24,6 +24,7 @@ class Progress:
     tokens: int = 0
     seconds: float = 0.0
     saving_seconds: float = 0.0  # how long training has waited for checkpoints
+    validating_seconds: float = 0.0
     unlogged_losses: list[float] = field(default_factory=list)
     evaluation_due: bool = False  # a stop does not wait for an evaluation, so the resumed run begins with it
     best_step: int | None = None

@@ -2,29 +2,29 @@
 
 import os
 import sys
-from collections.abc import Callable, Collection
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from hydratune.config.checks import check
 from hydratune.config.composition import (
     CONF_DIR,
     overridden_keys,
     plain_errors,
-    quoted_if_needed,
     register_schemas,
     resolve,
 )
-from hydratune.config.schema import Config, overlay
-from hydratune.errors import UserError
+from hydratune.config.overrides import as_typed
+from hydratune.config.schema import Config
+from hydratune.errors import UserError, disk_errors
 from hydratune.process import tune_process
-from hydratune.run_folder import RunFolder
+from hydratune.settings import settled
 
 INTERRUPTED = 130
 
@@ -36,24 +36,33 @@ def run_command(config_name: str, job: Callable[[Any], Any], texts: Collection[s
     """
     split = [argument.partition("=") for argument in sys.argv[1:]]
     literal = {key: _unquoted(value) for key, _, value in split if key in texts}
-    sys.argv[1:] = [quoted_if_needed("".join(parts)) for parts in split if parts[0] not in texts]
+    sys.argv[1:] = [as_typed("".join(parts)) for parts in split if parts[0] not in texts]
 
     @hydra.main(str(CONF_DIR), config_name, version_base="1.3")
     def main(composed: DictConfig) -> Any:
+        tune_process()  # here, since a launcher may call this in another process
         try:
             return job(replace(resolve(composed), **literal))
         except UserError as error:
+            if is_multirun():  # the other jobs go on
+                print(f"Error: {error}", file=sys.stderr, flush=True)
+                raise
             _refuse(error)  # Hydra would print a line of its own first
         finally:
             _remove_if_empty(output_folder())
 
     register_schemas()
-    tune_process()
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors instead of printing them
+    with errors_as_messages():
+        main()
+
+
+@contextmanager
+def errors_as_messages() -> Iterator[None]:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
-        with plain_errors():
-            main()
+        with plain_errors(), disk_errors():
+            yield
     except UserError as error:
         _refuse(error)
     except KeyboardInterrupt:
@@ -73,19 +82,17 @@ def output_folder() -> Path:
     return Path(HydraConfig.get().runtime.output_dir)
 
 
+def is_multirun() -> bool:
+    return HydraConfig.get().mode == RunMode.MULTIRUN
+
+
 def given_keys() -> list[str]:
     """The keys and groups that the command line names."""
     return overridden_keys(HydraConfig.get().overrides.task)
 
 
 def training_settings(config: Config) -> Config:
-    """Checked settings. A resumed run keeps its own, but for those that the command names."""
-    keys = given_keys()
-    names_everything = "experiment" in keys or HydraConfig.get().job.config_name != "train"
-    if config.resume and not names_everything:
-        config = overlay(RunFolder(config.resume).read().config, config, keys)
-    check(config)
-    return config
+    return settled(config, given_keys(), HydraConfig.get().job.config_name)
 
 
 def _remove_if_empty(folder: Path) -> None:

@@ -18,7 +18,7 @@ from hydratune.backends.pytorch.generation import generate
 from hydratune.backends.pytorch.models import export, load_exported
 from hydratune.backends.pytorch.scorer import Scorer
 from hydratune.checkpoints import Checkpoints
-from hydratune.config.schema import DataConfig, EvalConfig, PredictConfig, overlay
+from hydratune.config.schema import Config, DataConfig, EvalConfig, PredictConfig, overlay
 from hydratune.data.examples import Example, Tally, read_examples, read_rows, wanted_columns
 from hydratune.data.labels import Labels
 from hydratune.data.sources import file_source, find_sources
@@ -36,6 +36,7 @@ from hydratune.tasks.base import Metrics, Task
 from hydratune.tasks.catalog import build_task
 from hydratune.tasks.labelled import LabelledTask
 from hydratune.tasks.language import LanguageTask
+from hydratune.trust import check_trusted
 
 log = logging.getLogger(__name__)
 
@@ -74,6 +75,8 @@ def _opened(config: EvalConfig | PredictConfig, keys: list[str], other_rows: boo
         if not progress.step:
             raise UserError(f"{folder.path} has neither a model nor a checkpoint. Finish it with resume={folder.path}.")
         step = progress.best_step or progress.step
+        if record.config.model.allow_pickle and not config.trust:
+            check_trusted(Config(model=record.config.model), keys)
         log.warning("This run has not finished; using its checkpoint of step %d.", step)
         export(blueprint_of(record.config, base, task), checkpoints.path(step), Path(scratch, "model"))
         yield Trained(record, task, labels, Path(scratch, "model"))
@@ -83,6 +86,8 @@ def evaluate(config: EvalConfig, keys: list[str]) -> Metrics:
     other_rows = "data.path" in keys
     with _opened(config, keys, other_rows) as trained:
         task, tally = trained.task, Tally()
+        if not config.trust:  # of the stored settings that name code, scoring uses only this one
+            check_trusted(Config(DataConfig(source=task.data.source)), keys)
         split, examples = _rows_to_score(trained, other_rows, tally)
         if (first := next(examples, None)) is None:
             raise UserError(" ".join([f"data.path={task.data.path} has no rows to score.", *tally.notes()]))

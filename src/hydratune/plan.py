@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from hydratune.config.schema import Config
+from hydratune.config.schema import Config, TrainerConfig
 from hydratune.dataset import Dataset, prepare, read_splits
 from hydratune.errors import UserError, suggest
 from hydratune.pretrained import Base
@@ -48,7 +48,8 @@ def make_plan(config: Config, folder: RunFolder) -> Plan:
         log.warning("%s", note)
     if stored:
         _check_same_data(stored, splits.fingerprints, splits.labels.names, folder.path)
-    dataset = prepare(config, splits, Base.load(folder.base, stored.model_revision) if stored else None)
+    base = Base.load(folder.base, stored.model_revision) if stored and folder.base.exists() else None
+    dataset = prepare(config, splits, base)
 
     trainer = config.trainer
     if not trainer.max_steps and splits.stream and splits.streamed_rows is None:
@@ -62,7 +63,7 @@ def make_plan(config: Config, folder: RunFolder) -> Plan:
             f"{stored.total_steps:,} steps and now give {total_steps:,}."
         )
     blueprint = blueprint_of(config, dataset.base, dataset.task)
-    return Plan(config, dataset, blueprint, _objective(config, dataset), _goal(config, dataset), total_steps)
+    return Plan(config, dataset, blueprint, _objective(config, dataset), _tried_goal(config, dataset), total_steps)
 
 
 def blueprint_of(config: Config, base: Base, task: Task) -> Blueprint:
@@ -97,12 +98,17 @@ def _objective(config: Config, dataset: Dataset) -> Objective:
     return Objective(task.kind, weights, trainer.label_smoothing)
 
 
-def _goal(config: Config, dataset: Dataset) -> Goal:
+def _tried_goal(config: Config, dataset: Dataset) -> Goal:
     """Measures made-up scores, so that an unknown or broken metric fails now and not after an epoch."""
     task, trainer = dataset.task, config.trainer
     rng, rows = np.random.default_rng(0), next(dataset.tokens["valid"].chunks(256))
     trial = task.measure([rows], lambda rows: rng.normal(size=(len(rows), len(task.labels) or 1)))
-    metric, known = trainer.metric or task.main_metric, [name for name in trial if isinstance(trial[name], float)]
-    if metric not in known:
-        raise UserError(f"trainer.metric={metric} is not a metric of this task. {suggest(metric, known)}")
+    goal, known = goal_of(trainer, task.main_metric), [name for name in trial if isinstance(trial[name], float)]
+    if goal.metric not in known:
+        raise UserError(f"trainer.metric={goal.metric} is not a metric of this task. {suggest(goal.metric, known)}")
+    return goal
+
+
+def goal_of(trainer: TrainerConfig, main_metric: str) -> Goal:
+    metric = trainer.metric or main_metric
     return Goal(metric, metric not in LOWER_IS_BETTER if trainer.maximize is None else trainer.maximize)

@@ -1,62 +1,110 @@
-"""`train(config)`: claims the folder and builds a rank's parts. The one place that picks a strategy."""
+"""`train(config)`: picks the backend, starts the processes, claims the folder and builds a rank's parts."""
 
 import logging
-from contextlib import closing, nullcontext
-from dataclasses import replace
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from datetime import datetime
-from functools import partial
+from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from hydratune.backends.pytorch.ddp import DataParallel
-from hydratune.backends.pytorch.devices import torch_settings
-from hydratune.backends.pytorch.group import TorchRanks, device_count, start_processes
-from hydratune.backends.pytorch.single import SingleDevice
+from hydratune import slurm
 from hydratune.checkpoints import Checkpoints
 from hydratune.config.checks import check, check_topology
 from hydratune.config.resuming import check_same_recipe, with_absolute_paths
-from hydratune.config.schema import Config
-from hydratune.errors import UserError
+from hydratune.config.schema import Config, HardwareConfig
+from hydratune.errors import UserError, disk_errors
 from hydratune.hub import Publisher
-from hydratune.launch import Placement, launched_placement, spawn
+from hydratune.interrupts import stopping_at_once
+from hydratune.launch import RankLost, spawn
 from hydratune.loop import is_finished
+from hydratune.placement import Placement, launched_placement
 from hydratune.plan import Plan, make_plan
 from hydratune.reporting.console import print_result
 from hydratune.run_folder import RunFolder
-from hydratune.session import Session
-from hydratune.storage import atomic, write_record
-from hydratune.strategy import Ranks, Strategy
+from hydratune.session import Pruner, Session
+from hydratune.storage import atomic
+from hydratune.strategy import Backend, Ranks
+from hydratune.trust import remember
 
 log = logging.getLogger(__name__)
 
 
-def train(config: Config, folder: str | Path | None = None) -> dict[str, Any]:
-    """Train into `folder`, or continue the run at `config.resume`. Returns what result.json holds."""
+def train(
+    config: Config, folder: str | Path | None = None, *, isolated: bool = False, pruner: Pruner | None = None
+) -> dict[str, Any]:
+    """Train into `folder`, or continue the run at `config.resume`. Returns what result.json holds.
+
+    An `isolated` run has processes of its own even on one device, so it leaves nothing behind in this one.
+    """
     check(config)
     config = with_absolute_paths(config)
-    run = RunFolder(config.resume or folder or datetime.now().strftime("outputs/%Y-%m-%d/%H-%M-%S-%f"))
+    remember(config)
+    place = RunFolder(config.resume or folder or datetime.now().strftime("outputs/%Y-%m-%d/%H-%M-%S-%f"))
+    earlier = None if config.resume else slurm.folder_before_restart(place.path, repr(config))
+    if earlier and (place := RunFolder(earlier)).record.exists():
+        config = replace(config, resume=str(earlier))
     if config.resume:
-        check_same_recipe(run.read().config, config)
+        check_same_recipe(place.read().config, config)
+    run, backend = _Run(config, place, pruner), backend_of(config.hardware)
     if placement := launched_placement():
-        return _train_in_group(config, run, placement)
-    if config.hardware.strategy == "single":
-        return _train_rank(config, run, Ranks())
-    return spawn(partial(_train_in_group, config, run), device_count(config.hardware), start_processes)
+        return run.train_at(placement)
+    size = backend.device_count(config.hardware)
+    if size == 1 and not isolated:
+        return run.train_at(Placement(0, 1, 0, 1))
+    try:
+        with backend.process_starter(config.hardware, size, warm=isolated) as start:
+            return spawn(run.train_at, size, start)
+    except RankLost as error:
+        if place.record.exists() and place.read_result().get("status") != "completed":
+            place.clear_failure()  # the other ranks can only have said that they lost it
+            place.record_stop({"status": "failed", "error": str(error)})
+        raise
 
 
-def _train_in_group(config: Config, folder: RunFolder, placement: Placement) -> dict[str, Any]:
-    check_topology(config.hardware, placement.size, config.hardware.stages)
-    ranks = TorchRanks(placement, config.hardware)
-    if not ranks.is_main:
-        logging.getLogger("hydratune").setLevel(logging.ERROR)
-    # Under a launcher, each process made up a folder's name from its own clock.
-    result = _train_rank(config, RunFolder(ranks.gather(folder.path)[0]), ranks)
-    ranks.close()  # not on failure: the others must not lose this rank before it has said why
-    return result
+def backend_of(hardware: HardwareConfig) -> Backend:
+    return cast(Backend, import_module("hydratune.backends.pytorch.backend"))
 
 
-def _train_rank(config: Config, folder: RunFolder, ranks: Ranks) -> dict[str, Any]:
-    with folder.claimed(resuming=bool(config.resume)) if ranks.is_main else nullcontext():
+@dataclass
+class _Run:
+    config: Config
+    folder: RunFolder
+    pruner: Pruner | None
+
+    def train_at(self, placement: Placement) -> dict[str, Any]:
+        hardware = self.config.hardware
+        check_topology(hardware, placement.size, hardware.stages)
+        with self._requeued_if_interrupted():
+            ranks = backend_of(hardware).join(placement, hardware) if placement.size > 1 else Ranks()
+            if not ranks.is_main:
+                logging.getLogger("hydratune").setLevel(logging.ERROR)
+            # Under a launcher, each process made up a folder's name from its own clock.
+            folder = self.folder = RunFolder(ranks.gather(self.folder.path)[0])
+            with disk_errors(), folder.claimed(resuming=bool(self.config.resume)) if ranks.is_main else nullcontext():
+                result = self._train(ranks)
+            if ranks.is_main:
+                print_result(result, folder.path)
+            ranks.close()  # not on failure: the others must not lose this rank before it has said why
+            if result["status"] == "interrupted":
+                slurm.requeue()
+        return result
+
+    @contextmanager
+    def _requeued_if_interrupted(self) -> Iterator[None]:
+        """Every rank asks, since SLURM may kill the others as soon as one has left."""
+        try:
+            with stopping_at_once():
+                yield
+        except KeyboardInterrupt:
+            if self.folder.read_result().get("status") != "failed":
+                slurm.requeue()
+            raise
+
+    def _train(self, ranks: Ranks) -> dict[str, Any]:
+        config, folder, backend, started = self.config, self.folder, backend_of(self.config.hardware), time.monotonic()
         # The first rank downloads and tokenizes, and the others then find everything cached.
         plan = make_plan(config, folder) if ranks.is_main else None
         ranks.gather(None)
@@ -68,43 +116,47 @@ def _train_rank(config: Config, folder: RunFolder, ranks: Ranks) -> dict[str, An
             if config.hub.repo and ranks.is_main:
                 with closing(Publisher(config)) as publisher:
                     publisher.push_result(folder.model, result)
-        else:
-            with torch_settings(replace(config.hardware, threads=config.hardware.threads or ranks.threads())):
-                strategy = build_strategy(plan, ranks)
-                ranks.gather(None)  # every rank has read the folder, and has a model
-                if ranks.is_main:
-                    _begin(plan, folder, strategy.describe(), ranks)
-                result = Session(plan, folder, strategy, ranks).run()
-    if ranks.is_main:
-        print_result(result, folder.path)
-    return result
-
-
-def build_strategy(plan: Plan, ranks: Ranks) -> Strategy:
-    arguments = (plan.config, plan.blueprint, plan.objective, ranks)
-    if plan.config.hardware.strategy == "pipeline":
-        from hydratune.backends.pytorch.pipeline import Pipeline  # torch's pipelining takes a second to import
-
-        return Pipeline(*arguments)
-    return DataParallel(*arguments) if plan.config.hardware.strategy == "ddp" else SingleDevice(*arguments)
+            return result
+        with backend.applied(replace(config.hardware, threads=config.hardware.threads or ranks.threads())):
+            strategy = backend.build_strategy(config, plan.blueprint, plan.objective, ranks)
+            session = Session(plan, folder, backend, strategy, ranks, self.pruner)
+            ranks.gather(None)  # every rank has read the folder, and has a model
+            if ranks.is_main:
+                _begin(plan, folder)
+                _announce(plan, folder, strategy.describe(), ranks)
+            ranks.gather(None)  # an earlier failure is cleared before any rank can record a new one
+            session.seconds["preparing"] = time.monotonic() - started
+            return session.run()
 
 
 def _earlier_result(plan: Plan, folder: RunFolder) -> dict[str, Any] | None:
     result = folder.read_result()
     if result.get("status") != "completed":
         return None
-    progress = Checkpoints(folder.checkpoints).latest()
+    if not (checkpoints := Checkpoints(folder.checkpoints)).steps():
+        if plan.total_steps == folder.read().total_steps:
+            return result
+        raise UserError(
+            f"{folder.path} has no checkpoints to go on from: a sweep removes those of its finished jobs. "
+            "Start a new run; its report.html has the command."
+        )
+    progress = checkpoints.latest()
     stands = progress.step == result["steps"] and is_finished(plan.config.trainer, plan.total_steps, progress)
     return result if stands else None
 
 
-def _begin(plan: Plan, folder: RunFolder, device: dict[str, Any], ranks: Ranks) -> None:
-    if not plan.config.resume:
+def _begin(plan: Plan, folder: RunFolder) -> None:
+    slurm.mark(folder.path, repr(plan.config))
+    folder.write(plan.record())  # first, so that from here on a killed run can be resumed
+    if not folder.base.exists():
         with atomic(folder.base) as draft:
             plan.dataset.base.save(draft)
-    folder.write(plan.record())
-    if earlier := folder.read_result():  # it must not still say "completed" if this longer run is killed
-        write_record(folder.result, earlier | {"status": "interrupted"})
+    folder.clear_failure()
+    if folder.result.exists():  # it must not still say "completed" if this longer run is killed
+        folder.record_stop({"status": "interrupted"})
+
+
+def _announce(plan: Plan, folder: RunFolder, device: dict[str, Any], ranks: Ranks) -> None:
     summary = plan.dataset.splits.summary()
     rows = ", ".join(f"{count:,} {split}" for split, count in summary["rows"].items() if count)
     labels = f" of {len(summary['labels']):,} labels" if summary["labels"] else ""

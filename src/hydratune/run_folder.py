@@ -8,7 +8,7 @@ from typing import Any
 
 from hydratune.config.schema import Config, from_dict
 from hydratune.errors import UserError
-from hydratune.storage import read_record, write_record
+from hydratune.storage import LOCK_FILE, locked, read_record, write_record
 
 
 @dataclass
@@ -29,6 +29,8 @@ class RunFolder:
         self.record = self.path / "run.json"
         self.result = self.path / "result.json"
         self.metrics = self.path / "metrics.jsonl"
+        self.diagnosis = self.path / "diagnosis.json"
+        self.report = self.path / "report.html"
         self.base = self.path / "base"
         self.model = self.path / "model"
         self.adapter = self.path / "adapter"
@@ -53,26 +55,32 @@ class RunFolder:
     def read_result(self) -> dict[str, Any]:
         return read_record(self.result) if self.result.exists() else {}
 
+    def record_stop(self, facts: dict[str, Any]) -> None:
+        """Note an early end in result.json. Any rank may, and the first failure stands: later ones follow from it."""
+        from filelock import FileLock
+
+        with FileLock(self.path / ".result.lock"):
+            if (earlier := self.read_result()).get("status") != "failed":
+                write_record(self.result, earlier | facts)
+
+    def clear_failure(self) -> None:
+        if (earlier := self.read_result()).pop("error", None) is None:
+            return
+        if self.record.exists():
+            write_record(self.result, earlier | {"status": "interrupted"})
+        else:
+            self.result.unlink()
+
     @contextmanager
     def claimed(self, resuming: bool) -> Iterator[None]:
-        """Hold the folder against other processes. The system frees the lock however this one ends."""
-        from filelock import FileLock, Timeout  # imports asyncio, which `--help` should not wait for
-
-        lock = FileLock(self.path / ".lock", timeout=0)
-        try:
-            lock.acquire()
-        except Timeout:
-            raise UserError(f"Another run is using {self.path}. Wait for it, or choose another folder.") from None
-        except OSError as error:
-            raise UserError(f"Cannot write to {self.path}: {error.strerror}. Choose another hydra.run.dir.") from error
-        try:
-            if not resuming:
-                self._check_unused()
-            yield
-        finally:
-            if not self.record.exists():
-                Path(lock.lock_file).unlink(missing_ok=True)
-            lock.release()
+        with locked(self.path, "run"):
+            try:
+                if not resuming:
+                    self._check_unused()
+                yield
+            finally:
+                if not self.record.exists():
+                    (self.path / LOCK_FILE).unlink(missing_ok=True)
 
     def _check_unused(self) -> None:
         if self.record.exists():

@@ -1,42 +1,48 @@
 """One rank's part in a run: train from the latest checkpoint, then score, export and report."""
 
 import logging
-import platform
+import math
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
-from importlib.metadata import version
 from typing import Any
 
 from hydratune.backends.pytorch.models import export
-from hydratune.backends.pytorch.profiler import profiled
 from hydratune.checkpoints import Checkpoints, Progress
 from hydratune.data.feed import Step
 from hydratune.data.tokens import Tokens
 from hydratune.errors import first_line
 from hydratune.hub import Publisher
-from hydratune.interrupts import stop_requests, stopping_at_once
+from hydratune.interrupts import stop_requests
 from hydratune.loop import Loop, is_finished
 from hydratune.plan import Plan
-from hydratune.reporting.reporter import Reporter, reporting
+from hydratune.reporting.reporter import Reporter, read_events, reporting
+from hydratune.reporting.run_page import write_run_page
+from hydratune.result import describe_run
 from hydratune.run_folder import RunFolder
-from hydratune.storage import FORMAT_VERSION, write_record
-from hydratune.strategy import Ranks, Strategy
+from hydratune.storage import write_record
+from hydratune.strategy import Backend, Ranks, Strategy
 from hydratune.tasks.base import Metrics
+from hydratune.tasks.diagnosis import diagnose
 from hydratune.tasks.language import LanguageTask
 
 log = logging.getLogger(__name__)
 
 SCORE_TOKENS = 32_768  # scored between two looks at whether to stop
 SAMPLE_TOKENS, SAMPLE_PROMPT_CHARS = 64, 200
-LIBRARIES = ("hydratune", "torch", "transformers", "tokenizers", "datasets", "peft", "numpy")
+
+Pruner = Callable[[int, float], bool]  # from an evaluation's number and score to whether to give the run up
 
 
 class Session:
-    def __init__(self, plan: Plan, folder: RunFolder, strategy: Strategy, ranks: Ranks) -> None:
-        self.plan, self.folder, self.strategy, self.ranks = plan, folder, strategy, ranks
-        self.config = plan.config
+    def __init__(
+        self, plan: Plan, folder: RunFolder, backend: Backend, strategy: Strategy, ranks: Ranks, pruner: Pruner | None
+    ) -> None:
+        self.plan, self.folder, self.backend, self.strategy, self.ranks = plan, folder, backend, strategy, ranks
+        self.config, self.pruner, self.is_pruned = plan.config, pruner, False
+        self.seconds: dict[str, float] = defaultdict(float)
         self.checkpoints = Checkpoints(folder.checkpoints, self.config.trainer.keep, ranks)
         self.progress = self.checkpoints.latest()
         self.reporter = Reporter()
@@ -52,18 +58,21 @@ class Session:
 
     def _run_to_result(self) -> dict[str, Any]:
         try:
-            with stopping_at_once(), ExitStack() as stack:
+            with ExitStack() as stack:
                 if self.ranks.is_main:
                     outputs = reporting(self.folder, self.config, self.plan.total_steps, self.progress)
                     self.reporter = stack.enter_context(outputs)
                 if not self._is_finished():
                     self._train()
-                return self._finish() if self._is_finished() else self._conclude("interrupted")
-        except KeyboardInterrupt:
-            self._write_result("interrupted", [self.strategy.describe()])
-            raise
-        except Exception as error:
-            self._write_result("failed", [self.strategy.describe()], error=first_line(error))
+                if self._is_finished():
+                    return self._finish()
+                return self._conclude("pruned" if self.is_pruned else "interrupted")
+        except (KeyboardInterrupt, Exception) as error:
+            rank = f" (rank {self.ranks.rank})" * (self.ranks.size > 1)
+            failure = {"error": first_line(error) + rank} if isinstance(error, Exception) else {}
+            result = self._result("failed" if failure else "interrupted", [self.strategy.describe()]) | failure
+            with suppress(OSError):  # a full disk may be the very failure
+                self.folder.record_stop(result)
             raise
 
     def _is_finished(self) -> bool:
@@ -78,20 +87,20 @@ class Session:
             stack.callback(self.checkpoints.wait)
             steps: Iterator[Step] = plan.dataset.feed.steps(after=progress.step)
             if config.profiler.enabled:
-                window = profiled(
+                window = self.backend.profiled(
                     steps, plan.total_steps - progress.step, config.profiler, self.folder.profile, self.ranks
                 )
                 steps = stack.enter_context(closing(window))
 
             def vote() -> bool:
-                return any(self.ranks.gather(signalled()))
+                return any(self.ranks.gather(signalled() or self.is_pruned))
 
             validate = partial(self._validate, vote)
             loop = Loop(
                 config.trainer, plan.total_steps, plan.goal, self.strategy, validate, self._save, vote, self.reporter
             )
             loop.run(steps, progress)
-        self.ranks.gather(None)  # the first rank has committed the last checkpoint
+        self.is_pruned = self.ranks.gather(self.is_pruned)[0]  # and the first rank has committed the last checkpoint
 
     def _measure(self, split: str, should_stop: Callable[[], bool] = bool) -> Metrics | None:
         tokens = self.plan.dataset.tokens[split]
@@ -104,13 +113,19 @@ class Session:
                 self.reporter.scoring(split, index * size, len(tokens))
                 yield rows
 
+        task, examples = self.plan.dataset.task, self.plan.dataset.splits.examples[split]
         try:
-            return self.plan.dataset.task.measure(chunks(), self.strategy.score)
+            outcomes = task.all_outcomes(chunks(), self.strategy.score)
         except InterruptedError:
             return None
+        metrics = task.metrics(outcomes)
+        if not isinstance(task, LanguageTask) and math.isfinite(metrics["loss"]):
+            metrics["diagnosis"] = diagnose(task.kind, task.labels, outcomes, examples)
+        return metrics
 
     def _validate(self, should_stop: Callable[[], bool]) -> Metrics | None:
         task, count = self.plan.dataset.task, self.config.trainer.samples
+        started = time.monotonic()
         metrics = self._measure("valid", should_stop)
         if metrics and isinstance(task, LanguageTask) and count and self.ranks.is_main:
             examples = self.plan.dataset.splits.examples["valid"][:count]
@@ -121,6 +136,10 @@ class Session:
                 {"prompt": example.text, "generated": text, "expected": example.second or ""}
                 for example, text in zip(examples, written, strict=False)
             ]
+        if metrics and self.pruner and self.ranks.is_main and self.plan.goal.metric in metrics:
+            done = sum(event["split"] == "valid" for event in read_events(self.folder.metrics))
+            self.is_pruned = self.pruner(done + 1, metrics[self.plan.goal.metric])  # the next vote tells the others
+        self.progress.validating_seconds += time.monotonic() - started
         return metrics
 
     def _save(self, progress: Progress) -> None:
@@ -139,36 +158,30 @@ class Session:
         best = self.checkpoints.path(best_step)
         if "test" in self.plan.dataset.tokens:
             log.info("Scoring the test split with the best model, from step %d.", best_step)
-            self.strategy.load(best, with_optimizer=False)
-            test = self._measure("test")
+            with self._timed("testing"):
+                self.strategy.load(best, with_optimizer=False)
+                test = self._measure("test")
             self.reporter.log(best_step, "test", test or {})
         if self.ranks.is_main:
-            export(self.plan.blueprint, best, self.folder.model, self.folder.adapter)
+            with self._timed("exporting"):
+                export(self.plan.blueprint, best, self.folder.model, self.folder.adapter)
         return self._conclude("completed", test)
 
-    def _conclude(self, status: str, test: Metrics | None = None) -> dict[str, Any]:
-        return self._write_result(status, self.ranks.gather(self.strategy.describe()), test=test)
+    @contextmanager
+    def _timed(self, phase: str) -> Iterator[None]:
+        started = time.monotonic()
+        yield
+        self.seconds[phase] += time.monotonic() - started
 
-    def _write_result(self, status: str, devices: list[dict[str, Any]], **details: Any) -> dict[str, Any]:
-        progress, plan = self.progress, self.plan
-        result = {
-            "format_version": FORMAT_VERSION,
-            "status": status,
-            "steps": progress.step,
-            "best_step": progress.best_step,
-            "metric": plan.goal.metric,
-            "maximize": plan.goal.maximize,
-            "valid": progress.best,
-            "test": None,
-            **details,
-            "data": plan.dataset.splits.summary(),
-            "model": {"name": self.config.model.name, "revision": plan.dataset.base.revision},
-            "tokens": progress.tokens,
-            "train_seconds": round(progress.seconds, 2),
-            "saving_seconds": round(progress.saving_seconds, 2),
-            "devices": devices,
-            "versions": {"python": platform.python_version()} | {name: version(name) for name in LIBRARIES},
-        }
+    def _conclude(self, status: str, test: Metrics | None = None) -> dict[str, Any]:
+        result = self._result(status, self.ranks.gather(self.strategy.describe()), test)
         if self.ranks.is_main:
-            write_record(self.folder.result, result)
+            if status != "interrupted":  # a signal leaves no time for it
+                scored = {"valid": self.progress.best or {}, "test": test or {}}
+                write_record(self.folder.diagnosis, {split: of.get("diagnosis") for split, of in scored.items()})
+                write_run_page(self.folder, result)
+            write_record(self.folder.result, result)  # last, since it says that all else is there
         return result
+
+    def _result(self, status: str, devices: list[dict[str, Any]], test: Metrics | None = None) -> dict[str, Any]:
+        return describe_run(self.plan, self.progress, status, test, devices, self.seconds)

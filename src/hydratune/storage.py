@@ -11,10 +11,38 @@ from typing import Any
 from hydratune.errors import UserError
 
 FORMAT_VERSION = 1
+LOCK_FILE = ".lock"
 
 
 class DamagedRecord(UserError):
     pass
+
+
+class FolderInUse(UserError):
+    pass
+
+
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hydratune"
+    return Path(os.environ.get("HYDRATUNE_CACHE") or default)
+
+
+@contextmanager
+def locked(folder: Path, kind: str) -> Iterator[None]:
+    """Hold a run's or sweep's folder against other processes. The system frees the lock however this one ends."""
+    from filelock import FileLock, Timeout  # imports asyncio, which `--help` should not wait for
+
+    lock = FileLock(folder / LOCK_FILE, timeout=0)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise FolderInUse(f"Another {kind} is using {folder}. Wait for it, or choose another folder.") from None
+    except OSError as error:
+        raise FolderInUse(f"Cannot write to {folder}: {error.strerror}. Choose another hydra.{kind}.dir.") from error
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def draft_of(path: Path) -> Path:

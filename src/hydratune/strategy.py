@@ -1,14 +1,17 @@
 """What the loop asks of a backend."""
 
+from collections.abc import Callable, Generator, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, SupportsFloat, TypeVar
 
 import numpy as np
 
-from hydratune.config.schema import ModelConfig
+from hydratune.config.schema import Config, HardwareConfig, ModelConfig, ProfilerConfig
 from hydratune.data.feed import Step
 from hydratune.data.tokens import Tokens
+from hydratune.placement import Placement
 from hydratune.pretrained import Base
 
 Value = TypeVar("Value")
@@ -54,6 +57,9 @@ class Ranks:
         """This rank's share of the machine's cores, where it must share them."""
         return None
 
+    def close(self) -> None:
+        pass
+
 
 class Strategy(Protocol):
     """A model with its optimizer, on some hardware. Every rank makes the same calls with the same arguments."""
@@ -74,3 +80,27 @@ class Strategy(Protocol):
 
     def describe(self) -> dict[str, Any]:
         """This rank's device, precision, path and peak memory."""
+
+
+class Backend(Protocol):
+    """A tensor framework, as its `backend` module offers it."""
+
+    def device_count(self, hardware: HardwareConfig) -> int:
+        """How many processes a job needs that no launcher has started."""
+
+    def process_starter(
+        self, hardware: HardwareConfig, size: int, warm: bool
+    ) -> AbstractContextManager[Callable[..., Any]]:
+        """Gives `start(function, arguments)`, which returns `size` processes running `function(rank, *arguments)`."""
+
+    def join(self, placement: Placement, hardware: HardwareConfig) -> Ranks: ...
+
+    def applied(self, hardware: HardwareConfig) -> AbstractContextManager[None]:
+        """Threads and determinism, for the length of a job."""
+
+    def build_strategy(self, config: Config, blueprint: Blueprint, objective: Objective, ranks: Ranks) -> Strategy: ...
+
+    def profiled(
+        self, steps: Iterator[Step], steps_left: int, settings: ProfilerConfig, folder: Path, ranks: Ranks
+    ) -> Generator[Step, None, None]:
+        """The same steps, with the profiler on while the loop works on some of them."""

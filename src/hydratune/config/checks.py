@@ -54,7 +54,8 @@ RULES: list[tuple[str, Callable[[Any], Any], str]] = [
         """data.limit data.per_class data.shuffle_buffer model.lora.alpha model.scratch.layers model.scratch.width
         model.scratch.heads model.scratch.hidden model.scratch.min_count trainer.batch_size trainer.lr trainer.clip
         trainer.epochs trainer.max_steps trainer.patience trainer.log_every trainer.keep hardware.micro_batch_tokens
-        hardware.devices hardware.stages hardware.microbatches hardware.threads profiler.active max_new_tokens""",
+        hardware.devices hardware.nodes hardware.stages hardware.microbatches hardware.threads profiler.active
+        max_new_tokens""",
     ),
     (
         "0 or more",
@@ -134,6 +135,7 @@ def check_topology(hardware: HardwareConfig, devices: int | None, stages: int | 
     """Called with what the settings say, and again once the job knows its size."""
     strategy = hardware.strategy
     _refuse(strategy == "single" and (devices or 1) > 1, f"{devices} devices need hardware=ddp or hardware=pipeline.")
+    _refuse(devices and devices % hardware.nodes, f"hardware.nodes={hardware.nodes} must divide the {devices} devices.")
     _refuse(strategy != "pipeline" and stages, "hardware.stages needs hardware=pipeline.")
     _refuse(
         hardware.devices not in (None, devices), f"hardware.devices={hardware.devices}, but {devices} were launched."

@@ -3,19 +3,18 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 import hydra
 from hydra.core.config_store import ConfigStore
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
-from hydratune.config.schema import Config, EvalConfig, PredictConfig, flatten
+from hydratune.config.overrides import LITERAL_KEYS, as_typed, value_text
+from hydratune.config.schema import Config, EvalConfig, ModelConfig, PredictConfig, ScratchConfig, flatten
 from hydratune.errors import UserError, first_line, suggest
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -35,19 +34,20 @@ def compose(*overrides: str) -> Config:
     """The settings of `python -m experiments.train OVERRIDES`, for `hydratune.train`."""
     register_schemas()
     with plain_errors(), hydra.initialize_config_dir(str(CONF_DIR), version_base="1.3"):
-        return resolve(hydra.compose("train", [quoted_if_needed(override) for override in overrides]))
+        return resolve(hydra.compose("train", [as_typed(override) for override in overrides]))
 
 
-def quoted_if_needed(override: str) -> str:
-    """Hydra's grammar has no room for values such as `;` or `reviews (1).csv` unless they are quoted."""
-    key, equals, value = override.partition("=")
-    if not equals or key.startswith("-") or re.fullmatch(r"[\w./-]*", value, re.ASCII):
-        return override
-    try:
-        OverridesParser.create().parse_overrides([override])
-    except OverrideParseException:
-        return f"{key}={QuotedString(value, Quote.single).with_quotes()}"
-    return override
+def overrides_of(config: Config) -> list[str]:
+    """The arguments that give these settings, whatever config files they came from."""
+    model = ["model=scratch"] * bool(config.model.scratch)
+    defaults = flatten(replace(Config(), model=ModelConfig(scratch=ScratchConfig() if model else None)))
+    # The default options of the groups set these two, so they are always named.
+    named = {"data.path", *["model.name"] * (not model)}
+    return model + [
+        f"{key}={value_text(value, escaped=key not in LITERAL_KEYS)}"
+        for key, value in flatten(config).items()
+        if (key in named or value != defaults[key]) and key not in ("resume", "trust")
+    ]
 
 
 def resolve(composed: DictConfig) -> Any:
@@ -83,6 +83,8 @@ def _refuse_added_keys(node: DictConfig, prefix: str = "") -> None:
 def _unknown_key(key: str) -> UserError:
     known = [*flatten(Config()), "experiment", *(entry.name for entry in fields(PredictConfig))]
     group = key.rpartition(".")[0]
+    if group.startswith("hydra"):
+        return UserError(f"{key} is not a key here. Add --cfg hydra -p {group} to list those that are.")
     same_name = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2] and name != key]
     siblings = [name for name in known if name.rpartition(".")[0] == group and name != key]
     hint = f"Did you mean {same_name[0]}?" if same_name else suggest(key, siblings or known)

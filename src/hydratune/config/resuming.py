@@ -7,14 +7,23 @@ from typing import Any
 from hydratune.config.schema import Config, flatten
 from hydratune.errors import UserError
 
-# Where the rows and weights lie and how a file is laid out may change: their contents are compared instead.
+# These cannot change a result.
+INCIDENTAL_KEYS = (
+    *("hardware.", "profiler.", "hub.", "resume", "trust", "model.allow_pickle"),
+    *("trainer.samples", "trainer.log_every", "trainer.save_every", "trainer.keep"),
+)
+# Where the rows lie and how a file is laid out may change: their contents are compared instead.
 FREE_KEYS = (
-    *("hardware.", "profiler.", "hub.", "resume", "model.allow_pickle"),
+    *INCIDENTAL_KEYS,
     *("data.path", "data.valid_path", "data.test_path", "data.name", "data.revision"),
     *("data.header", "data.encoding", "data.separator", "data.quote", "data.sheet"),
-    *("trainer.epochs", "trainer.max_steps", "trainer.patience", "trainer.samples"),
-    *("trainer.log_every", "trainer.eval_every", "trainer.save_every", "trainer.keep"),
+    *("trainer.epochs", "trainer.max_steps", "trainer.patience", "trainer.eval_every"),
 )
+
+
+def recipe(config: Config) -> dict[str, Any]:
+    """The settings that decide the result."""
+    return {key: value for key, value in flatten(config).items() if not key.startswith(INCIDENTAL_KEYS)}
 
 
 def check_same_recipe(stored: Config, given: Config) -> None:

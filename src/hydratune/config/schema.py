@@ -106,6 +106,7 @@ class HardwareConfig:
     strategy: str = "single"
     device: str = "auto"
     devices: int | None = None
+    nodes: int = 1
     stages: int | None = None
     microbatches: int = 8
     schedule: str = "1f1b"
@@ -145,6 +146,7 @@ class Config:
     hub: HubConfig = field(default_factory=HubConfig)
     seed: int = 42
     resume: str | None = None
+    trust: bool = False
 
 
 @dataclass
@@ -154,6 +156,7 @@ class EvalConfig:
     hardware: HardwareConfig = field(default_factory=HardwareConfig)
     extra_metrics: list[Any] | None = None
     output: str | None = None
+    trust: bool = False
 
 
 @dataclass
@@ -164,6 +167,7 @@ class PredictConfig:
     text: str | None = None
     text_pair: str | None = None
     max_new_tokens: int = 256
+    trust: bool = False
     data: DataConfig = field(default_factory=DataConfig)
     hardware: HardwareConfig = field(default_factory=HardwareConfig)
 

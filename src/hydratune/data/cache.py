@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import os
 import zlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -12,16 +11,11 @@ from filelock import FileLock
 
 from hydratune.data.examples import Example
 from hydratune.data.tokens import Tokens, batched
-from hydratune.storage import atomic
+from hydratune.storage import atomic, cache_folder
 
 log = logging.getLogger(__name__)
 
 ARRAYS = ("ids", "marks", "offsets")
-
-
-def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hydratune"
-    return Path(os.environ.get("HYDRATUNE_CACHE") or default)
 
 
 def fingerprint(examples: Iterable[Example]) -> str:

@@ -58,6 +58,9 @@ def print_metrics(splits: dict[str, dict[str, Any]]) -> None:
 
 def print_result(result: dict[str, Any], folder: Path) -> None:
     out = console()
+    if result["status"] == "pruned":
+        out.print(f"Pruned after step {result['steps']:,}.")
+        return
     if result["status"] != "completed":
         out.print(f"Stopped after step {result['steps']:,}. Continue with: resume={shlex.quote(str(folder))}")
         return
@@ -65,7 +68,8 @@ def print_result(result: dict[str, Any], folder: Path) -> None:
     print_metrics({split: result[split] for split in ("valid", "test") if result[split]})
     out.print(
         f"Training time {duration(result['train_seconds'])} for {result['steps']:,} steps and {result['tokens']:,} "
-        f"tokens; best {result['metric']} at step {result['best_step']:,}.\nModel: {folder / 'model'}"
+        f"tokens; best {result['metric']} at step {result['best_step']:,}.\nModel: {folder / 'model'}\n"
+        f"Report: {folder / 'report.html'}"
     )
 
 

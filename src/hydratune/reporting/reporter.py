@@ -42,7 +42,7 @@ class MainReporter(Reporter):
 
     def log(self, step: int, split: str, values: dict[str, Any]) -> None:
         event = {"step": step, "split": split, **values, "time": round(time.time(), 3)}
-        event.pop("per_class", None)
+        event = {name: value for name, value in event.items() if name not in ("per_class", "diagnosis")}
         self.lines.write(json.dumps(event, ensure_ascii=False) + "\n")
         self.lines.flush()
         self.board.add(event)

@@ -28,6 +28,7 @@ class Outcomes(NamedTuple):
     loss: np.ndarray
     predicted: np.ndarray
     expected: np.ndarray
+    confidence: np.ndarray  # the probability that a classifier gives to its own answer
 
 
 @dataclass(frozen=True)
@@ -82,8 +83,13 @@ class Task(ABC):
 
     def measure(self, chunks: Iterable[Tokens], score: Callable[[Tokens], np.ndarray]) -> Metrics:
         """Score every row once, a chunk at a time."""
+        return self.metrics(self.all_outcomes(chunks, score))
+
+    def all_outcomes(self, chunks: Iterable[Tokens], score: Callable[[Tokens], np.ndarray]) -> Outcomes:
         parts = [self.outcomes(rows, score(rows)) for rows in chunks]
-        outcomes = Outcomes(*map(np.concatenate, zip(*parts, strict=True)))
+        return Outcomes(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def metrics(self, outcomes: Outcomes) -> Metrics:
         metrics = {"examples": len(outcomes.loss), "loss": float(outcomes.loss.mean())}
         if not np.isfinite(metrics["loss"]):
             return metrics

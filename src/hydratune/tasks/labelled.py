@@ -69,8 +69,8 @@ class Classification(LabelledTask):
         return np.array([self.label_ids[example.label] for example in examples], np.int64)
 
     def outcomes(self, rows: Tokens, scores: np.ndarray) -> Outcomes:
-        expected = np.asarray(rows.targets)
-        return Outcomes(-log_softmax(scores)[np.arange(len(rows)), expected], scores.argmax(1), expected)
+        expected, log_p = np.asarray(rows.targets), log_softmax(scores)
+        return Outcomes(-log_p[np.arange(len(rows)), expected], scores.argmax(1), expected, np.exp(log_p.max(1)))
 
     def predictions(self, scores: np.ndarray) -> list[dict[str, Any]]:
         names = [self.labels[index] for index in scores.argmax(1).tolist()]
@@ -82,7 +82,7 @@ class Classification(LabelledTask):
     def _metrics(self, outcomes: Outcomes) -> Metrics:
         from sklearn.metrics import matthews_corrcoef
 
-        _, predicted, expected = outcomes
+        _, predicted, expected, _ = outcomes
         mcc = matthews_corrcoef(expected, predicted) if np.ptp(expected) else 0
         return {"accuracy": float(np.mean(predicted == expected)), "mcc": float(mcc), **self._per_class(outcomes)}
 
@@ -103,7 +103,8 @@ class MultiLabel(LabelledTask):
 
     def outcomes(self, rows: Tokens, scores: np.ndarray) -> Outcomes:
         expected, logits = np.asarray(rows.targets), scores.astype(np.float64)
-        return Outcomes((np.logaddexp(0, logits) - logits * expected).mean(1), (logits > 0).astype(np.uint8), expected)
+        loss, confidence = np.logaddexp(0, logits) - logits * expected, np.exp(-np.logaddexp(0, -abs(logits)).sum(1))
+        return Outcomes(loss.mean(1), (logits > 0).astype(np.uint8), expected, confidence)
 
     def predictions(self, scores: np.ndarray) -> list[dict[str, Any]]:
         sigmoid = np.exp(-np.logaddexp(0, -scores.astype(np.float64)))
@@ -115,7 +116,7 @@ class MultiLabel(LabelledTask):
     def _metrics(self, outcomes: Outcomes) -> Metrics:
         from sklearn.metrics import accuracy_score, f1_score
 
-        _, predicted, expected = outcomes
+        _, predicted, expected, _ = outcomes
         return {
             "accuracy": float(accuracy_score(expected, predicted)),
             "f1_micro": float(f1_score(expected, predicted, average="micro", zero_division=0)),
@@ -136,7 +137,7 @@ class Regression(LabelledTask):
 
     def outcomes(self, rows: Tokens, scores: np.ndarray) -> Outcomes:
         predicted, expected = scores[:, 0].astype(np.float64), np.asarray(rows.targets, np.float64)
-        return Outcomes((predicted - expected) ** 2, predicted, expected)
+        return Outcomes((predicted - expected) ** 2, predicted, expected, np.zeros(len(rows)))
 
     def predictions(self, scores: np.ndarray) -> list[dict[str, Any]]:
         return [{"value": value} for value in scores[:, 0].tolist()]
@@ -144,7 +145,7 @@ class Regression(LabelledTask):
     def _metrics(self, outcomes: Outcomes) -> Metrics:
         import pandas as pd
 
-        loss, predicted, expected = outcomes
+        loss, predicted, expected, _ = outcomes
         pairs = pd.DataFrame({"predicted": predicted, "expected": expected})
         return {
             "mse": float(loss.mean()),

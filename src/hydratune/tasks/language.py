@@ -37,7 +37,7 @@ class LanguageTask(Task):
 
     def outcomes(self, rows: Tokens, scores: np.ndarray) -> Outcomes:
         counts = np.bincount(rows.example_of_token, weights=rows.marks, minlength=len(rows))
-        return Outcomes(scores[:, 0].astype(np.float64), counts, counts)
+        return Outcomes(scores[:, 0].astype(np.float64), counts, counts, np.zeros(len(rows)))
 
     def prompts(self, examples: list[Example]) -> list[list[int]]:
         """What the model is given before it writes."""

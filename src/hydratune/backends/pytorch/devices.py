@@ -38,7 +38,7 @@ def pick_precision(hardware: HardwareConfig, device: torch.device) -> str:
 
 @contextmanager
 def torch_settings(hardware: HardwareConfig) -> Iterator[None]:
-    """Restored afterwards, since the jobs of a sweep share a process."""
+    """Restored afterwards, since the caller may be a notebook."""
     threads, deterministic = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
     torch.set_num_threads(hardware.threads or threads)
     if hardware.deterministic:

@@ -8,21 +8,20 @@ from typing import Any
 import psutil
 import torch
 from torch import distributed
-from torch.multiprocessing.spawn import start_processes
 
 from hydratune.backends.pytorch.devices import pick_device
 from hydratune.config.schema import HardwareConfig
 from hydratune.errors import UserError
-from hydratune.launch import Placement
+from hydratune.placement import Placement
 from hydratune.strategy import Ranks, Value
-
-__all__ = ["TorchRanks", "device_count", "start_processes"]
 
 TIMEOUT = timedelta(hours=1)  # the others wait this long while one rank downloads, tokenizes or saves
 
 
 def device_count(hardware: HardwareConfig) -> int:
     """How many processes to spawn: `hardware.devices`, else one for each GPU."""
+    if hardware.strategy == "single":
+        return 1
     device = pick_device(hardware)
     if device.type == "mps":
         raise UserError(f"hardware={hardware.strategy} cannot use mps. Use hardware=single, or hardware.device=cpu.")
@@ -41,8 +40,7 @@ class TorchRanks(Ranks):
             for library in ("GLOO", "NCCL"):
                 os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
         if on_gpus := pick_device(hardware).type == "cuda":
-            # With --gpus-per-task a process sees only its own GPU; otherwise it sees the whole node's.
-            torch.cuda.set_device(placement.local_rank % torch.cuda.device_count())
+            torch.cuda.set_device(placement.device_index(torch.cuda.device_count()))
         distributed.init_process_group(
             "nccl" if on_gpus else "gloo", placement.rendezvous, TIMEOUT, self.size, self.rank
         )

@@ -33,21 +33,10 @@ def build_model(blueprint: Blueprint, device_map: dict[str, str] | None = None) 
 
     The weights that `device_map` leaves on the meta device are never read.
     """
-    settings, architecture = blueprint.settings, copy.deepcopy(blueprint.base.architecture)
+    settings = blueprint.settings
     if settings.scratch:
-        return _from_scratch(architecture, blueprint.seed, device_map or {}), None
-    with loading(str(settings.name)):
-        model, report = auto_class(blueprint.is_language).from_pretrained(
-            settings.name,
-            config=architecture,
-            revision=blueprint.base.revision,
-            dtype=torch.float32,
-            use_safetensors=None if settings.allow_pickle else True,
-            **NO_REMOTE_CODE,
-            ignore_mismatched_sizes=True,  # a model tuned for other labels gets a new head
-            output_loading_info=True,
-            device_map=device_map,
-        )
+        return _from_scratch(copy.deepcopy(blueprint.base.architecture), blueprint.seed, device_map or {}), None
+    model, report = _load_pretrained(blueprint, device_map)
     remove_hook_from_submodules(model)
     fresh = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
     body = f"{model.base_model_prefix}."
@@ -63,6 +52,28 @@ def build_model(blueprint: Blueprint, device_map: dict[str, str] | None = None) 
     # peft cannot save a module within a saved one, so a head of several layers is named as a whole.
     modules = {name.rpartition(".")[0] if name.startswith(body) else name.partition(".")[0] for name in fresh}
     return model, _add_lora(model, settings.lora, sorted(modules), blueprint)
+
+
+def download_weights(blueprint: Blueprint) -> None:
+    """Fetch the very files that `build_model` will read, without filling memory with them."""
+    if not blueprint.settings.scratch:
+        _load_pretrained(blueprint, {"": "meta"})
+
+
+def _load_pretrained(blueprint: Blueprint, device_map: dict[str, str] | None) -> tuple[Any, dict[str, Any]]:
+    settings = blueprint.settings
+    with loading(str(settings.name)):
+        return auto_class(blueprint.is_language).from_pretrained(
+            settings.name,
+            config=copy.deepcopy(blueprint.base.architecture),
+            revision=blueprint.base.revision,
+            dtype=torch.float32,
+            use_safetensors=None if settings.allow_pickle else True,
+            **NO_REMOTE_CODE,
+            ignore_mismatched_sizes=True,  # a model tuned for other labels gets a new head
+            output_loading_info=True,
+            device_map=device_map,
+        )
 
 
 def load_exported(folder: Path, is_language: bool, dtype: torch.dtype = torch.float32) -> Any:

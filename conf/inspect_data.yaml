@@ -1,0 +1,3 @@
+defaults:
+  - train
+  - override hydra/sweeper: basic

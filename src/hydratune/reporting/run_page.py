@@ -1,0 +1,88 @@
+"""A run's report.html, from what its folder holds."""
+
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+from hydratune.config.composition import overrides_of
+from hydratune.config.overrides import command_line
+from hydratune.reporting.charts import Points, Series, line_chart
+from hydratune.reporting.pages import write_page
+from hydratune.reporting.reporter import Event, read_events
+from hydratune.run_folder import RunFolder
+from hydratune.storage import read_record
+
+MATRIX_CLASSES, CONFUSED_PAIRS = 20, 15
+SPLIT_NAMES = {"valid": "Validation", "test": "Test"}
+
+
+def write_run_page(folder: RunFolder, result: dict[str, Any]) -> None:
+    record, events = folder.read(), read_events(folder.metrics)
+    diagnoses = read_record(folder.diagnosis) if folder.diagnosis.exists() and result.get("valid") else {}
+    scores = {split: result[split] for split in SPLIT_NAMES if result.get(split)}
+    metric, config = result.get("metric", "loss"), record.config
+    sampled = [event for event in events if event.get("samples")]
+    losses = [Series(split, [curve(events, split, "loss")]) for split in ("train", "valid")]
+    write_page(
+        folder.report,
+        "run.html",
+        name=folder.path.name,
+        record=record,
+        result=result,
+        scores=scores,
+        metrics=[name for name, value in scores.get("valid", {}).items() if isinstance(value, int | float)],
+        curves=[
+            line_chart("loss", "step", losses),
+            line_chart(
+                f"valid {metric}", "step", [Series("train", []), Series("valid", [curve(events, "valid", metric)])]
+            )
+            if metric != "loss"
+            else "",
+            line_chart("learning rate", "step", [Series("train", [curve(events, "train", "lr")])]),
+        ],
+        splits=[
+            _split(SPLIT_NAMES[split], figures, diagnoses.get(split) or {}, record.labels)
+            for split, figures in scores.items()
+        ],
+        samples=next((event for event in sampled if event["step"] == result.get("best_step")), sampled and sampled[-1]),
+        command=command_line(
+            "train", overrides_of(replace(config, model=replace(config.model, revision=record.model_revision)))
+        ),
+    )
+
+
+def curve(events: list[Event], split: str, name: str) -> Points:
+    return [(event["step"], event[name]) for event in events if event["split"] == split and name in event]
+
+
+def _split(title: str, figures: dict[str, Any], diagnosis: dict[str, Any], labels: list[str]) -> dict[str, Any]:
+    bins = diagnosis.get("calibration", [])
+    points = [(each["confidence"], each["accuracy"]) for each in bins]
+    return {
+        "title": title,
+        "classes": sorted(figures.get("per_class", {}).items(), key=lambda item: (item[1]["f1"], -item[1]["examples"])),
+        "mistakes": diagnosis.get("mistakes", []),
+        "confusion": _confusion(diagnosis["confusion"], labels) if "confusion" in diagnosis else None,
+        "bins": bins,
+        "calibration": line_chart("share of right answers", "confidence", [Series(title, [points])], unit_square=True),
+        "calibration_error": sum(abs(b["confidence"] - b["accuracy"]) * b["rows"] for b in bins) / figures["examples"],
+    }
+
+
+def _confusion(cells: list[list[int]], labels: list[str]) -> dict[str, Any]:
+    """With many classes: the whole matrix as a picture, and in figures the part where most mistakes are."""
+    counts = {(expected, predicted): count for expected, predicted, count in cells}
+    rows: Counter[int] = Counter()
+    for (expected, _), count in counts.items():
+        rows[expected] += count
+    mistakes = sorted((cell for cell in counts if cell[0] != cell[1]), key=lambda cell: -counts[cell])
+    in_order_of_trouble = dict.fromkeys([*(index for cell in mistakes for index in cell), *range(len(labels))])
+    shown, is_large = sorted(list(in_order_of_trouble)[:MATRIX_CLASSES]), len(labels) > MATRIX_CLASSES
+    return {
+        "labels": labels,
+        "shown": shown,
+        "counts": counts,
+        "rows": rows,
+        "is_large": is_large,
+        "pairs": [(*cell, counts[cell]) for cell in mistakes[:CONFUSED_PAIRS]] if is_large else [],
+    }

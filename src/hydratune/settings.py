@@ -1,0 +1,20 @@
+"""The settings that a training command stands for."""
+
+from hydratune.config.checks import check
+from hydratune.config.schema import Config, overlay
+from hydratune.run_folder import RunFolder
+from hydratune.trust import check_trusted
+
+SHIPPED_CONFIGS = ("train", "inspect_data", "fetch")
+
+
+def settled(config: Config, given_keys: list[str], config_name: str | None) -> Config:
+    """Checked settings. A resumed run keeps its own, but for those that the command names."""
+    names_everything = "experiment" in given_keys or config_name not in SHIPPED_CONFIGS
+    if config.resume and not names_everything:
+        stored = RunFolder(config.resume).read().config
+        if not config.trust:
+            check_trusted(stored, given_keys)
+        config = overlay(stored, config, given_keys)
+    check(config)
+    return config

@@ -1,0 +1,75 @@
+"""One job of a sweep. Its folder is all that the sweep and the job share, so any launcher can run it."""
+
+import os
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from hydratune.config.schema import Config, from_dict
+from hydratune.errors import UserError, first_line
+from hydratune.run_folder import RunFolder
+from hydratune.storage import FolderInUse, read_record, remove, write_record
+
+JOB_FILE = "job.json"
+FINISHED = ("completed", "pruned")
+
+
+@dataclass
+class Job:
+    folder: RunFolder
+    config: Config  # as checked, so that editing a config file cannot change a job that is still queued
+    keep_checkpoints: bool = True
+    pruning: dict[str, Any] | None = None  # the arguments of its `TrialPruner`
+
+    @classmethod
+    def read(cls, path: Path) -> "Job":
+        """The job in a folder. A run that no sweep started counts as one too."""
+        folder = RunFolder(path)
+        if not (path / JOB_FILE).exists():
+            return cls(folder, folder.read().config)
+        record = read_record(path / JOB_FILE)
+        return cls(folder, from_dict(Config, record["config"]), record["keep_checkpoints"], record["pruning"])
+
+    def write(self) -> None:
+        self.folder.path.mkdir(parents=True, exist_ok=True)
+        record = {"config": asdict(self.config), "keep_checkpoints": self.keep_checkpoints, "pruning": self.pruning}
+        write_record(self.folder.path / JOB_FILE, record)
+
+    @property
+    def status(self) -> str:
+        return self.folder.read_result().get("status", "interrupted" if self.folder.record.exists() else "waiting")
+
+    def run(self) -> dict[str, Any]:
+        """Train, or go on from the last checkpoint. A failure is recorded before it is raised."""
+        try:
+            result = self._train()
+        except FolderInUse:
+            raise
+        except Exception as error:
+            message = str(error) if isinstance(error, UserError) else first_line(error)
+            with suppress(OSError):
+                self.folder.record_stop({"status": "failed", "error": message})
+            raise
+        if self.config.resume:  # the run lies elsewhere
+            write_record(self.folder.result, result)
+        elif result["status"] in FINISHED and not self.keep_checkpoints:
+            remove(self.folder.checkpoints)
+        return result
+
+    def _train(self) -> dict[str, Any]:
+        from hydratune.run import train
+
+        config, pruner = self.config, None
+        if self.folder.record.exists():
+            config = replace(config, resume=str(self.folder.path))
+        if self.pruning:
+            from hydratune.sweeps.study import TrialPruner
+
+            pruner = TrialPruner(**self.pruning)
+        return train(config, self.folder.path, isolated="SUBMITIT_FOLDER" not in os.environ, pruner=pruner)
+
+
+def find_jobs(root: Path) -> list[Job]:
+    folders = {path.parent for name in (JOB_FILE, "run.json") for path in root.rglob(name)}
+    return [Job.read(folder) for folder in sorted(folders, key=lambda path: (len(str(path)), path))]
