@@ -20,6 +20,16 @@ test: setup
 test-slurm: setup
 	tests/slurm/with-cluster $(BIN)/pytest tests/slurm
 
+test-mindspore: .venv-mindspore/.installed
+	.venv-mindspore/bin/pytest tests/ascend
+
+.venv-mindspore/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-mindspore
+	grep -vE '^(numpy|pandas|pyarrow)' constraints.txt >.venv-mindspore/constraints.txt
+	.venv-mindspore/bin/pip install --quiet --constraint .venv-mindspore/constraints.txt torch
+	.venv-mindspore/bin/pip install --quiet --constraint .venv-mindspore/constraints.txt --editable '.[mindspore,test]'
+	touch $@
+
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

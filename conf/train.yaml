@@ -11,6 +11,8 @@ defaults:
   - override hydra/sweeper: grid
 
 hydra:
+  # These imply -m. Without it, Hydra would ignore a launcher and train on the login node.
+  mode: ${oc.select:hydra.launcher.mode,${oc.select:hydra.sweeper.mode,null}}
   run:
     dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}
   sweep:

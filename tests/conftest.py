@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from helpers import ROOT, write_model
+from helpers import RECIPE, ROOT, train, write_model
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -26,4 +26,10 @@ def models(tmp_path_factory):
             write_model(family, root / family)
         return root / family
 
+    return folder
+
+
+@pytest.fixture(scope="session")
+def unbroken(models, tmp_path_factory):
+    train(folder := tmp_path_factory.mktemp("unbroken"), models("bert"), *RECIPE)
     return folder

@@ -6,9 +6,9 @@ import time
 from pathlib import Path
 
 
-def failing_on_rank_one():
+def failing_on_rank_one(variable="SLURM_PROCID", rate=0.02):
     def augment(text, rng):
-        if os.environ["SLURM_PROCID"] == "1" and rng.random() < 0.02:
+        if os.environ[variable] == "1" and rng.random() < rate:
             raise ValueError("the real cause")
         return text
 

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import signal
 import subprocess
 import sys
 import time
@@ -15,6 +16,7 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 import hydratune
+from hydratune.backends.pytorch.single import SingleDevice
 from hydratune.data.tokens import Tokens
 from hydratune.run_folder import RunFolder
 
@@ -34,6 +36,13 @@ EXACT = [
     "data.limit=40",
     "trainer.log_every=1",
     "trainer.samples=0",
+]
+RECIPE = [
+    "trainer.epochs=3",
+    "trainer.batch_size=4",
+    "trainer.log_every=1",
+    "trainer.save_every=20",
+    "hardware.precision=auto",
 ]
 
 
@@ -173,6 +182,28 @@ def events(folder, split="train"):
 
 def losses(folder, split="train"):
     return [event["loss"] for event in events(folder, split)]
+
+
+def saved_steps(folder):
+    return [int(path.name[5:]) for path in sorted((folder / "checkpoints").glob("step-*"))]
+
+
+def before_step(monkeypatch, number, action):
+    step = SingleDevice.train_step
+
+    def watched(strategy, batch, lr):
+        if batch.number == number:
+            action(strategy)
+        return step(strategy, batch, lr)
+
+    monkeypatch.setattr(SingleDevice, "train_step", watched)
+
+
+def interrupted(monkeypatch, number, folder, *arguments):
+    with monkeypatch.context() as patch:
+        before_step(patch, number, lambda _: signal.raise_signal(signal.SIGINT))
+        result = train(folder, *arguments)
+    assert (result["status"], result["steps"], saved_steps(folder)[-1]) == ("interrupted", number, number)
 
 
 def last_weights(folder):

@@ -38,6 +38,8 @@ from hydratune.errors import UserError
         ("data.encoding=klingon", "data.encoding"),
         ("model=scratch model.lora.rank=8", "model.lora.rank"),
         ("model=scratch model.scratch.heads=7", "model.scratch.heads"),
+        ("hardware=ascend experiment=qa_gpt2", "BERT and RoBERTa classifiers"),
+        ("hardware=ddp hardware.devices=3 hardware.nodes=2", "hardware.nodes=2 must divide"),
         ("hub.token=secret", "hub.token is not a key"),
         ("trainer.lr", "Write key=value"),
     ],
@@ -89,3 +91,14 @@ def test_help_and_errors_come_before_any_heavy_import(arguments, code, tmp_path)
     assert not imported & {"torch", "transformers", "numpy", "datasets"}
     assert len([line for line in done.stderr.splitlines() if not line.startswith("import time")]) == code
     assert not list(tmp_path.glob("outputs/*/*"))
+
+
+def test_without_mindspore_or_with_numpy_2_the_message_says_what_to_install(monkeypatch, tmp_path):
+    config = hydratune.compose("hardware=ascend")
+    with pytest.raises(UserError, match=r"needs MindSpore.*\[mindspore\]"):
+        hydratune.train(config, tmp_path)
+    monkeypatch.setattr("importlib.metadata.version", {"mindspore": "2.10.0", "numpy": "2.4.6"}.get)
+    with pytest.raises(UserError, match=r"needs NumPy 1.*\[mindspore\]"):
+        hydratune.train(config, tmp_path)
+    with pytest.raises(UserError, match="Install torch_npu"):
+        hydratune.train(hydratune.compose("hardware.device=npu"), tmp_path)

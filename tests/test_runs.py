@@ -16,62 +16,29 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from helpers import (
     DEMO,
+    RECIPE,
     assert_identical_runs,
+    before_step,
     command,
     events,
+    interrupted,
     logged_steps,
     losses,
     run,
+    saved_steps,
     settings,
     train,
     wait_until,
     write_questions,
 )
-from hydratune.backends.pytorch.single import SingleDevice
 from hydratune.config.schema import EvalConfig, HardwareConfig
 from hydratune.errors import UserError
 from hydratune.inference import evaluate
 from hydratune.run_folder import RunFolder
 
-RECIPE = [
-    "trainer.epochs=3",
-    "trainer.batch_size=4",
-    "trainer.log_every=1",
-    "trainer.save_every=20",
-    "hardware.precision=auto",
-]
-
-
-def saved_steps(folder):
-    return [int(path.name[5:]) for path in sorted((folder / "checkpoints").glob("step-*"))]
-
 
 def status(folder):
     return json.loads((folder / "result.json").read_text())["status"]
-
-
-def before_step(monkeypatch, number, action):
-    step = SingleDevice.train_step
-
-    def watched(strategy, batch, lr):
-        if batch.number == number:
-            action(strategy)
-        return step(strategy, batch, lr)
-
-    monkeypatch.setattr(SingleDevice, "train_step", watched)
-
-
-def interrupted(monkeypatch, number, folder, *arguments):
-    with monkeypatch.context() as patch:
-        before_step(patch, number, lambda _: signal.raise_signal(signal.SIGINT))
-        result = train(folder, *arguments)
-    assert (result["status"], result["steps"], saved_steps(folder)[-1]) == ("interrupted", number, number)
-
-
-@pytest.fixture(scope="module")
-def unbroken(models, tmp_path_factory):
-    train(folder := tmp_path_factory.mktemp("unbroken"), models("bert"), *RECIPE)
-    return folder
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])

@@ -81,8 +81,11 @@ class Checkpoints:
         write_record(draft / PROGRESS_FILE, record)
         commit(draft, self.path(record["step"]))
         earlier = [step for step in self.steps() if step <= record["step"]]
-        for step in earlier[: -self.keep] if self.keep else []:
-            if step != record["best_step"]:
+        kept = earlier[-self.keep :] if self.keep else earlier
+        # Each one's own best too, since a damaged checkpoint gives way to the one before.
+        bests = [progress.best_step for progress in map(self._read, kept) if progress]
+        for step in earlier:
+            if step not in kept and step not in bests:
                 remove(self.path(step))
 
     def _read(self, step: int) -> Progress | None:

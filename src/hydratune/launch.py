@@ -17,7 +17,7 @@ from typing import Any
 
 from hydratune.errors import UserError
 from hydratune.interrupts import SIGNALS, handled_by
-from hydratune.placement import Placement
+from hydratune.placement import ALONE, Placement
 from hydratune.process import tune_process
 
 GRACE_SECONDS = 5  # for the other ranks to notice a failure and record it, before they are killed
@@ -94,7 +94,7 @@ def _run_rank(
     log_level: int,
     environment: dict[str, str],
 ) -> None:
-    threading.Thread(target=end_with_parent, daemon=True).start()
+    threading.Thread(target=_end_with_parent, daemon=True).start()
     os.environ.update(environment)  # a forked rank has its server's
     for number in SIGNALS:
         signal.signal(number, signal.SIG_DFL)
@@ -102,7 +102,7 @@ def _run_rank(
     logging.basicConfig(format="%(message)s")
     logging.getLogger("hydratune").setLevel(log_level)
     try:
-        outcome = work(Placement(rank, size, rank, size, rendezvous))
+        outcome = work(Placement(rank, size, rank, size, rendezvous) if size > 1 else ALONE)
     except KeyboardInterrupt:
         outcome = _Failure(time.time(), KeyboardInterrupt())
     except UserError as error:
@@ -116,7 +116,7 @@ def _run_rank(
         os._exit(1)  # an orderly exit can wait for ever on the other ranks
 
 
-def end_with_parent() -> None:
+def _end_with_parent() -> None:
     if parent := multiprocessing.parent_process():
         parent.join()
         os._exit(1)

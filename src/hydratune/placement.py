@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from hydratune import slurm
 
+MSRUN = "msrun://"
+
 
 @dataclass(frozen=True)
 class Placement:
@@ -19,12 +21,18 @@ class Placement:
         return self.local_rank % visible
 
 
+ALONE = Placement(0, 1, 0, 1)
+
+
 def launched_placement() -> Placement | None:
-    """This process's place, if torchrun, `accelerate launch` or srun started it as one of several.
+    """This process's place, if torchrun, `accelerate launch`, srun or msrun started it as one of several.
 
     torchrun's variables win over SLURM's one by one, since it may run inside a task, and users may set some by hand.
     """
     env = os.environ
+    if "MS_ROLE" in env and "MS_WORKER_NUM" in env:  # MindSpore settles the ranks as they meet
+        size = int(env["MS_WORKER_NUM"])
+        return Placement(0, size, 0, size, MSRUN)
     tasks = int(env.get("SLURM_STEP_NUM_TASKS", 1))
     size, rank = int(env.get("WORLD_SIZE", tasks)), env.get("RANK", env["SLURM_PROCID"] if tasks > 1 else None)
     if size == 1 or rank is None:

@@ -85,6 +85,11 @@ def load_base(model: ModelConfig, data: DataConfig, labels: Labels, training_tex
     return base
 
 
+def architecture_of(model: ModelConfig) -> Any:
+    with loading(str(model.name)):
+        return hf.AutoConfig.from_pretrained(model.name, revision=model.revision, trust_remote_code=False)
+
+
 def _pretrained(name: str, revision: str | None) -> Base:
     with loading(name):
         if Path(name).is_dir():

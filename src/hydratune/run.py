@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from datetime import datetime
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any, cast
 
 from hydratune import slurm
+from hydratune.backends.pytorch.processes import start_processes
 from hydratune.checkpoints import Checkpoints
 from hydratune.config.checks import check, check_topology
 from hydratune.config.resuming import check_same_recipe, with_absolute_paths
@@ -20,7 +22,7 @@ from hydratune.hub import Publisher
 from hydratune.interrupts import stopping_at_once
 from hydratune.launch import RankLost, spawn
 from hydratune.loop import is_finished
-from hydratune.placement import Placement, launched_placement
+from hydratune.placement import ALONE, Placement, launched_placement
 from hydratune.plan import Plan, make_plan
 from hydratune.reporting.console import print_result
 from hydratune.run_folder import RunFolder
@@ -49,14 +51,14 @@ def train(
     if config.resume:
         check_same_recipe(place.read().config, config)
     run, backend = _Run(config, place, pruner), backend_of(config.hardware)
+    backend.check(config)
     if placement := launched_placement():
         return run.train_at(placement)
     size = backend.device_count(config.hardware)
     if size == 1 and not isolated:
-        return run.train_at(Placement(0, 1, 0, 1))
+        return run.train_at(ALONE)
     try:
-        with backend.process_starter(config.hardware, size, warm=isolated) as start:
-            return spawn(run.train_at, size, start)
+        return spawn(run.train_at, size, partial(start_processes, size, isolated))
     except RankLost as error:
         if place.record.exists() and place.read_result().get("status") != "completed":
             place.clear_failure()  # the other ranks can only have said that they lost it
@@ -65,7 +67,8 @@ def train(
 
 
 def backend_of(hardware: HardwareConfig) -> Backend:
-    return cast(Backend, import_module("hydratune.backends.pytorch.backend"))
+    framework = "mindspore" if hardware.strategy == "mindspore" else "pytorch"
+    return cast(Backend, import_module(f"hydratune.backends.{framework}.backend"))
 
 
 @dataclass
@@ -78,7 +81,7 @@ class _Run:
         hardware = self.config.hardware
         check_topology(hardware, placement.size, hardware.stages)
         with self._requeued_if_interrupted():
-            ranks = backend_of(hardware).join(placement, hardware) if placement.size > 1 else Ranks()
+            ranks = backend_of(hardware).join(placement, hardware) if placement != ALONE else Ranks()
             if not ranks.is_main:
                 logging.getLogger("hydratune").setLevel(logging.ERROR)
             # Under a launcher, each process made up a folder's name from its own clock.

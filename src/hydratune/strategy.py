@@ -1,6 +1,6 @@
 """What the loop asks of a backend."""
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +13,7 @@ from hydratune.data.feed import Step
 from hydratune.data.tokens import Tokens
 from hydratune.placement import Placement
 from hydratune.pretrained import Base
+from hydratune.process import share_of_cores
 
 Value = TypeVar("Value")
 
@@ -55,7 +56,7 @@ class Ranks:
 
     def threads(self) -> int | None:
         """This rank's share of the machine's cores, where it must share them."""
-        return None
+        return share_of_cores(self.local_size) if self.local_size > 1 else None
 
     def close(self) -> None:
         pass
@@ -85,13 +86,11 @@ class Strategy(Protocol):
 class Backend(Protocol):
     """A tensor framework, as its `backend` module offers it."""
 
+    def check(self, config: Config) -> None:
+        """Refuse what this backend or this machine cannot run, before anything loads."""
+
     def device_count(self, hardware: HardwareConfig) -> int:
         """How many processes a job needs that no launcher has started."""
-
-    def process_starter(
-        self, hardware: HardwareConfig, size: int, warm: bool
-    ) -> AbstractContextManager[Callable[..., Any]]:
-        """Gives `start(function, arguments)`, which returns `size` processes running `function(rank, *arguments)`."""
 
     def join(self, placement: Placement, hardware: HardwareConfig) -> Ranks: ...
 

@@ -73,7 +73,7 @@ def test_a_sweep_is_one_array_with_the_local_scores_and_outlives_its_command(mod
         wait_until(lambda: read_result(tmp_path / "slurm/0").get("status") == "completed", process)
         process.kill()
     assert "finished before" in run("train", *on_slurm).stderr
-    logs = sorted(path.name for path in (tmp_path / "slurm/slurm").glob("*_*"))
+    logs = sorted(path.name for path in (tmp_path / "slurm/slurm").glob("[0-9]*"))
     assert logs == [f"{logs[0].split('_')[0]}_{index}" for index in range(6)]
 
     run("train", *sweep, "hydra.sweep.dir=local")
@@ -145,7 +145,7 @@ def test_an_error_on_rank_one_alone_fails_the_job_with_its_message(models, tmp_p
     failing = [*settings(models("bert")), "data.augment=[{_target_:faulty.failing_on_rank_one}]"]
     arguments = [*failing, *ON_SLURM, *TWO_NODES, "hydra.sweep.dir=sweep"]
     assert "the real cause (rank 1)" in run("train", *arguments, succeeds=False).stdout
-    [logs] = (tmp_path / "sweep/slurm").iterdir()
+    [logs] = tmp_path.glob("sweep/slurm/[0-9]*")
     assert fact(logs.name, "State") == "FAILED"
 
 

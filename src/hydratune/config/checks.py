@@ -22,9 +22,9 @@ CHOICES = {
     "data.loss_on": ("answer", "all"),
     "data.unseen_labels": ("error", "skip"),
     "trainer.schedule": ("linear", "cosine", "constant"),
-    "hardware.strategy": ("single", "ddp", "pipeline"),
+    "hardware.strategy": ("single", "ddp", "pipeline", "mindspore"),
     "hardware.schedule": ("1f1b", "gpipe"),
-    "hardware.device": ("auto", "cpu", "cuda", "mps"),
+    "hardware.device": ("auto", "cpu", "cuda", "mps", "npu"),
     "hardware.precision": ("auto", "fp32", "bf16", "fp16"),
 }
 
@@ -129,6 +129,16 @@ def check(config: Config) -> None:
         (hardware.device, hardware.precision) == ("cpu", "fp16"),
         "hardware.precision=fp16 is for GPUs. With hardware.device=cpu use auto, bf16 or fp32.",
     )
+    if hardware.strategy == "mindspore":
+        _refuse(
+            data.is_language or scratch,
+            "hardware=ascend trains BERT and RoBERTa classifiers. For others, use hardware=single hardware.device=npu.",
+        )
+        _refuse(hardware.device in ("cuda", "mps"), "hardware=ascend takes hardware.device=npu or cpu.")
+        _refuse(
+            (hardware.device, hardware.precision) == ("cpu", "bf16"),
+            "MindSpore has no bf16 on a CPU. Use hardware.precision=auto.",
+        )
 
 
 def check_topology(hardware: HardwareConfig, devices: int | None, stages: int | None) -> None:

@@ -77,6 +77,10 @@ class ModelConfig:
     lora: LoraConfig = field(default_factory=LoraConfig)
     scratch: ScratchConfig | None = None
 
+    @property
+    def lora_dropout(self) -> float:
+        return self.lora.dropout if self.dropout is None else self.dropout
+
 
 @dataclass
 class TrainerConfig:

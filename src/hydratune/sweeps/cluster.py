@@ -61,7 +61,7 @@ def resources(hardware: HardwareConfig, given: dict[str, Any]) -> dict[str, Any]
     if "cpus_per_gpu" not in given:
         derived["cpus_per_task"] = hardware.threads or CPUS_PER_TASK
     if hardware.device != "cpu" and not given.keys() & DEVICE_KEYS:
-        derived["gres"] = f"{'npu' if hardware.device == 'npu' else 'gpu'}:{tasks}"
+        derived["gres"] = f"{'npu' if hardware.device == 'npu' or hardware.strategy == 'mindspore' else 'gpu'}:{tasks}"
     # Without --kill-on-bad-exit, the other ranks would wait for one that has failed. A wckey needs accounting.
     fixed = {"srun_args": ["--kill-on-bad-exit"], "wckey": None}
     return derived | given | fixed | {"additional_parameters": {"requeue": True} | given["additional_parameters"]}
@@ -69,7 +69,7 @@ def resources(hardware: HardwareConfig, given: dict[str, Any]) -> dict[str, Any]
 
 def run_on_cluster(call: Callable[..., Any], submissions: Sequence[Submission], settings: dict[str, Any]) -> None:
     """Submit an array for each kind of hardware, and wait. A job that is still queued is not submitted again."""
-    given = {key: value for key, value in settings.items() if value is not None}
+    given = {key: value for key, value in settings.items() if value is not None and key != "mode"}
     logs, is_dry_run = Path(given.pop("submitit_folder")), given.pop("dry_run")
     queued = set() if is_dry_run else _queued()
     arrays: dict[str, tuple[dict[str, Any], list[Submission]]] = {}

@@ -1,35 +1,20 @@
 """PyTorch as a `Backend`."""
 
-import multiprocessing
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
-from typing import Any
-
-from torch.multiprocessing.spawn import start_processes
-
 from hydratune.backends.pytorch.ddp import DataParallel
+from hydratune.backends.pytorch.devices import pick_device
 from hydratune.backends.pytorch.devices import torch_settings as applied
 from hydratune.backends.pytorch.group import TorchRanks as join
 from hydratune.backends.pytorch.group import device_count
 from hydratune.backends.pytorch.profiler import profiled
 from hydratune.backends.pytorch.single import SingleDevice
-from hydratune.config.schema import Config, HardwareConfig
+from hydratune.config.schema import Config
 from hydratune.strategy import Blueprint, Objective, Ranks, Strategy
 
-__all__ = ["applied", "build_strategy", "device_count", "join", "process_starter", "profiled"]
+__all__ = ["applied", "build_strategy", "check", "device_count", "join", "profiled"]
 
 
-@contextmanager
-def process_starter(hardware: HardwareConfig, size: int, warm: bool) -> Iterator[Callable[..., Any]]:
-    """`mp.spawn`, or with `warm` the same from a server that has imported everything and touched no device."""
-    forks = warm and sys.platform == "linux" and hardware.device != "npu"
-    if forks:
-        multiprocessing.set_forkserver_preload(["hydratune.backends.pytorch.preload"])
-    method = "forkserver" if forks else "spawn"
-    start = partial(start_processes, nprocs=size, join=False, start_method=method)
-    yield lambda function, arguments: start(function, arguments).processes
+def check(config: Config) -> None:
+    pick_device(config.hardware)
 
 
 def build_strategy(config: Config, blueprint: Blueprint, objective: Objective, ranks: Ranks) -> Strategy:

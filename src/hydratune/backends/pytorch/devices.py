@@ -1,28 +1,29 @@
 """Which device and precision to use, and what they are set to for the length of a job."""
 
 import os
-import resource
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
 import torch
-from accelerate.utils import is_cuda_available, is_mps_available
+from accelerate.utils import is_cuda_available, is_mps_available, is_npu_available
 
 from hydratune.backends.pytorch.packed.onednn import cpu_has_bf16
 from hydratune.config.schema import HardwareConfig
 from hydratune.errors import UserError
+from hydratune.process import peak_host_memory_gb
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-PROBES = {"cuda": is_cuda_available, "mps": is_mps_available, "cpu": lambda: True}
+PROBES = {"cuda": is_cuda_available, "mps": is_mps_available, "cpu": lambda: True, "npu": is_npu_available}
+CARDS = ("cuda", "npu")
 
 
 def pick_device(hardware: HardwareConfig) -> torch.device:
     if hardware.device == "auto":
         return torch.device(next(kind for kind, is_there in PROBES.items() if is_there()))
     if not PROBES[hardware.device]():
-        raise UserError(f"hardware.device={hardware.device}, but torch finds none here. Use hardware.device=auto.")
+        way = "Install torch_npu and CANN, or use" if hardware.device == "npu" else "Use"
+        raise UserError(f"hardware.device={hardware.device}, but torch finds none here. {way} hardware.device=auto.")
     return torch.device(hardware.device)
 
 
@@ -31,8 +32,8 @@ def pick_precision(hardware: HardwareConfig, device: torch.device) -> str:
         raise UserError("hardware.precision=fp16 is for GPUs, and this run is on a CPU. Use auto, bf16 or fp32.")
     if hardware.precision != "auto":
         return hardware.precision
-    if device.type == "cuda":
-        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    if device.type in CARDS:
+        return "bf16" if torch.get_device_module(device).is_bf16_supported(including_emulation=False) else "fp16"
     return "bf16" if device.type == "cpu" and cpu_has_bf16() else "fp32"
 
 
@@ -60,7 +61,6 @@ def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
 
 
 def peak_memory_gb(device: torch.device) -> float:
-    if device.type == "cuda":
-        return round(torch.cuda.max_memory_allocated(device) / 1e9, 3)
-    unit = 1 if sys.platform == "darwin" else 1024
-    return round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9, 3)
+    if device.type in CARDS:
+        return round(torch.get_device_module(device).max_memory_allocated(device) / 1e9, 3)
+    return peak_host_memory_gb()

@@ -7,13 +7,14 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import transformers as hf
 from accelerate import init_empty_weights
 from accelerate.hooks import remove_hook_from_submodules
 from torch import nn
 
-from hydratune.backends.pytorch.tensors import load_weights
+from hydratune.backends.pytorch.tensors import load_tensors
 from hydratune.config.schema import LoraConfig
 from hydratune.errors import UserError, first_line
 from hydratune.pretrained import loading
@@ -91,10 +92,18 @@ def trained_parameters(model: Any) -> dict[str, nn.Parameter]:
     }
 
 
+def first_weights(blueprint: Blueprint) -> tuple[dict[str, np.ndarray], list[str]]:
+    """For another backend: the weights as torch would begin with them, and the names of those that train."""
+    model = build_model(blueprint)[0]
+    trained = trained_parameters(model)
+    weights = {name.replace(".base_layer.", "."): weight for name, weight in model.named_parameters()} | trained
+    return {name: weight.detach().numpy() for name, weight in weights.items()}, list(trained)
+
+
 def export(blueprint: Blueprint, checkpoint: Path, model_folder: Path, adapter_folder: Path | None = None) -> None:
     """Write a checkpoint as a model for `from_pretrained`. It needs no strategy, so every topology exports alike."""
     model, wrapper = build_model(blueprint)
-    load_weights(checkpoint, trained_parameters(model))
+    load_tensors(checkpoint, "model", trained_parameters(model))
     if wrapper is not None:
         if adapter_folder:
             with atomic(adapter_folder) as draft:
@@ -147,7 +156,7 @@ def _add_lora(model: Any, lora: LoraConfig, fresh_modules: list[str], blueprint:
         task_type="CAUSAL_LM" if blueprint.is_language else "SEQ_CLS",
         r=lora.rank,
         lora_alpha=lora.alpha,
-        lora_dropout=lora.dropout if blueprint.settings.dropout is None else blueprint.settings.dropout,
+        lora_dropout=blueprint.settings.lora_dropout,
         target_modules="all-linear" if lora.targets == ["all-linear"] else lora.targets or usual,
         modules_to_save=fresh_modules or None,  # frozen and unsaved, a new layer would be drawn anew at each load
         fan_in_fan_out=model.config.model_type == "gpt2",

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
+from hydratune.backends.recipe import BETAS, CLIP_EPSILON, EPSILON, FIRST_LOSS_SCALE, GROWTH_INTERVAL, MOMENTS, decays
 from hydratune.config.schema import TrainerConfig
 
-BETAS, EPSILON = (0.9, 0.999), 1e-8
-FIRST_LOSS_SCALE, GROWTH_INTERVAL = 2.0**16, 2000
+# torch_npu's kernel accepts `grad_scale` and `found_inf`, and ignores them. So only these are trusted with them.
+SCALING_KERNELS = ("cpu", "cuda", "meta")
 
 
 class AdamW:
@@ -24,10 +25,12 @@ class AdamW:
         self.scale = torch.tensor(FIRST_LOSS_SCALE, device=device)
         self.steps_since_overflow = torch.zeros((), device=device)
         counts = dict(zip(parameters, self.updates.unbind(), strict=True))
-        # As in the Trainer, biases and norms do not decay.
         self.groups = [
-            (decay, {name: counts[name] for name, parameter in parameters.items() if (parameter.ndim > 1) == decays})
-            for decay, decays in ((trainer.weight_decay, True), (0.0, False))
+            (
+                trainer.weight_decay * kind,
+                {name: counts[name] for name in counts if decays(parameters[name].ndim) == kind},
+            )
+            for kind in (True, False)
         ]
 
     @property
@@ -39,7 +42,7 @@ class AdamW:
         moments = {
             f"{name}.{kind}": moment
             for name, pair in self.moments.items()
-            for kind, moment in zip(("exp_avg", "exp_avg_sq"), pair, strict=True)
+            for kind, moment in zip(MOMENTS, pair, strict=True)
         }
         shared = {
             "updates": self.updates[0],
@@ -54,7 +57,19 @@ class AdamW:
     def step(self, lr: float, scaled_norm: Tensor) -> None:
         """Update from the parameters' gradients, whose norm is given. A step with a non-finite one is skipped."""
         overflow = ~scaled_norm.isfinite()
-        clipping = ((scaled_norm / self.loss_scale + 1e-6) / (self.trainer.clip or torch.inf)).clamp(min=1)
+        clipping = ((scaled_norm / self.loss_scale + CLIP_EPSILON) / (self.trainer.clip or torch.inf)).clamp(min=1)
+        if overflow.device.type in SCALING_KERNELS:
+            self._update(lr, clipping * self.loss_scale, overflow.float())
+        elif not overflow:
+            for parameter in self.parameters.values():
+                cast(Tensor, parameter.grad).div_(clipping * self.loss_scale)
+            self._update(lr, None, None)
+        if self.scales_loss:
+            grows = self.steps_since_overflow.add_(1) % GROWTH_INTERVAL == 0
+            self.scale.mul_(torch.where(overflow, 0.5, 1.0 + grows))
+            self.steps_since_overflow.mul_(~overflow)
+
+    def _update(self, lr: float, divisor: Tensor | None, skip: Tensor | None) -> None:
         for decay, counts in self.groups:
             parameters = [self.parameters[name] for name in counts]
             adamw(
@@ -65,8 +80,8 @@ class AdamW:
                 [],
                 list(counts.values()),
                 fused=True,
-                grad_scale=clipping * self.loss_scale,
-                found_inf=overflow.float(),
+                grad_scale=divisor,
+                found_inf=skip,
                 amsgrad=False,
                 beta1=BETAS[0],
                 beta2=BETAS[1],
@@ -75,7 +90,3 @@ class AdamW:
                 eps=EPSILON,
                 maximize=False,
             )
-        if self.scales_loss:
-            grows = self.steps_since_overflow.add_(1) % GROWTH_INTERVAL == 0
-            self.scale.mul_(torch.where(overflow, 0.5, 1.0 + grows))
-            self.steps_since_overflow.mul_(~overflow)

@@ -13,7 +13,7 @@ from hydratune.backends.pytorch.losses import summed_loss
 from hydratune.backends.pytorch.models import build_model, trained_parameters
 from hydratune.backends.pytorch.optimizer import AdamW
 from hydratune.backends.pytorch.scorer import Scorer
-from hydratune.backends.pytorch.tensors import load_tensors, load_weights, save_tensors
+from hydratune.backends.pytorch.tensors import load_tensors, save_tensors
 from hydratune.config.schema import Config
 from hydratune.data.feed import Step
 from hydratune.data.tokens import Tokens
@@ -83,7 +83,7 @@ class SingleDevice(Scorer):
         save_tensors(folder, "optimizer", self.optimizer.state())
 
     def load(self, folder: Path, with_optimizer: bool) -> None:
-        load_weights(folder, self.parameters)
+        load_tensors(folder, "model", self.parameters)
         self.network.weights_changed()
         if with_optimizer:
             load_tensors(folder, "optimizer", self.optimizer.state())

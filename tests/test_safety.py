@@ -1,0 +1,94 @@
+"""What must never run or leak, and what must always open."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import hydratune
+from helpers import DEMO, ROOT, assert_same_weights, last_weights, losses, read_jsonl, read_result, run, train
+from hydratune.config.schema import DataConfig, EvalConfig, HardwareConfig, PredictConfig
+from hydratune.errors import UserError
+from hydratune.inference import evaluate, predict
+from hydratune.settings import settled
+from hydratune.sweeps.report import report
+
+FP32 = HardwareConfig(device="cpu", precision="fp32")
+
+
+def resumed(folder, *overrides):
+    keys = ["resume", *(override.partition("=")[0] for override in overrides)]
+    return settled(hydratune.compose(f"resume={folder}", *overrides), keys, "train")
+
+
+def test_a_stored_run_of_format_version_1_opens_whole(tmp_path):
+    stored = ROOT / "tests/stored/version-1"
+    folder = shutil.copytree(stored, tmp_path / "run")
+    scores = evaluate(EvalConfig(str(folder), DataConfig(path=str(DEMO)), FP32), ["data.path"])
+    assert scores["loss"] == pytest.approx(read_result(stored)["test"]["loss"], abs=1e-5)
+    predict(PredictConfig(str(folder), text="The team won", output=str(tmp_path / "out.jsonl"), hardware=FP32), [])
+    assert [*read_jsonl(tmp_path / "out.jsonl")[0]["probabilities"]] == read_result(stored)["data"]["labels"]
+    report(folder)
+    assert f"{scores['accuracy']:.4f}" in (folder / "report.html").read_text()
+
+    shutil.rmtree(max((folder / "checkpoints").iterdir()))  # as if killed before it
+    (folder / "result.json").unlink()
+    hydratune.train(resumed(folder, f"data.path={DEMO}"))
+    assert losses(folder) == pytest.approx(losses(stored), abs=1e-5)
+    assert_same_weights(last_weights(folder), last_weights(stored), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("group", "key", "value"),
+    [
+        ("data", "source", {"_target_": "faulty.slow_while"}),
+        ("data", "augment", ["chars", {"_target_": "faulty.slow_while"}]),
+        ("trainer", "extra_metrics", ["someone/metric"]),
+        ("model", "allow_pickle", True),
+        ("hub", "repo", "someone/else"),
+    ],
+)
+def test_a_strangers_run_names_no_code_without_consent(tmp_path, group, key, value):
+    folder = shutil.copytree(ROOT / "tests/stored/version-1", tmp_path / "run")
+    record = json.loads((folder / "run.json").read_text())
+    record["config"][group][key] = value
+    (folder / "run.json").write_text(json.dumps(record))
+    with pytest.raises(UserError, match=f"{group}.{key}.*trust=true"):
+        resumed(folder)
+    assert getattr(getattr(resumed(folder, "trust=true"), group), key) == value
+    if key == "source":
+        with pytest.raises(UserError, match="trust=true"):
+            evaluate(EvalConfig(str(folder)), [])
+
+
+def test_ones_own_code_needs_no_consent(models, tmp_path):
+    train(tmp_path, models("bert"), "trainer=smoke", "data.augment=[{_target_:faulty.slow_while,flag:none}]")
+    assert resumed(tmp_path).data.augment == [{"_target_": "faulty.slow_while", "flag": "none"}]
+
+
+def test_neither_a_pickle_nor_a_models_own_code_runs_unasked(models, tmp_path):
+    pickled = shutil.copytree(models("bert"), tmp_path / "pickled")
+    torch.save(load_file(pickled / "model.safetensors"), pickled / "pytorch_model.bin")
+    (pickled / "model.safetensors").unlink()
+    with pytest.raises(UserError, match=r"model\.allow_pickle=true"):
+        train(tmp_path / "run", pickled, "trainer=smoke")
+    assert train(tmp_path / "run", pickled, "trainer=smoke", "model.allow_pickle=true")["status"] == "completed"
+
+    custom = shutil.copytree(models("bert"), tmp_path / "custom")
+    (custom / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    (custom / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}))
+    with pytest.raises(UserError, match="Cannot load the model"):
+        train(tmp_path / "other", custom)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_no_token_reaches_a_sweeps_folder_or_its_output(models, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", secret := "hf_" + "s3cr3t" * 6)
+    jobs = [f"model.name={models('bert')},/no/such", "trainer=smoke", "profiler=torch", "profiler.stacks=true"]
+    done = run("train", "-m", *jobs, succeeds=False, cwd=tmp_path)
+    files = [path for path in tmp_path.rglob("*") if path.is_file()]
+    assert {"model.safetensors", "report.html", "trace-rank0.json"} <= {path.name for path in files}
+    assert secret not in done.stdout + done.stderr
+    assert not [path for path in files if secret.encode() in path.read_bytes()]
