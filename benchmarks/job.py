@@ -15,7 +15,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from measure import run, script, verdict
+from measure import run, script, train_command, verdict
 from workloads import Workload, add_locations, located, read
 
 ROWS = {"mentions-bert": None, "imdb-bert": 2000}
@@ -69,7 +69,7 @@ def compare(name: str, args: argparse.Namespace, folder: Path) -> bool:
     rounds = []
     for index in range(args.rounds):
         os.environ["HYDRATUNE_CACHE"] = str(folder / f".cache-{index}")  # empty, so both sides tokenize
-        ours = run([sys.executable, "-m", "experiments.train", *overrides])["wall_s"]
+        ours = run(train_command(*overrides))["wall_s"]
         result = json.loads((out / "result.json").read_text())
         shutil.rmtree(out)
         peer = run(script("job.py", name, "--data", args.data, "--peer-in", folder))["wall_s"]

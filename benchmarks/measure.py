@@ -18,6 +18,10 @@ def script(name: str, *arguments: Any) -> list[str]:
     return [sys.executable, str(HERE / name), *map(str, arguments)]
 
 
+def train_command(*arguments: Any) -> list[str]:
+    return [sys.executable, "-m", "experiments.train", *map(str, arguments)]
+
+
 def run(command: Sequence[str], timeout: float | None = None) -> Figures:
     """The figures on the command's last line of JSON, if it has one, and its wall time."""
     started = time.perf_counter()

@@ -2,7 +2,9 @@ import os
 
 import pytest
 
-from helpers import RECIPE, ROOT, train, write_model
+pytest.register_assert_rewrite("helpers")
+
+from helpers import RECIPE, ROOT, train, write_model  # noqa: E402
 
 
 @pytest.fixture(scope="session", autouse=True)

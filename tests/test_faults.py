@@ -92,4 +92,4 @@ def test_a_hub_that_hangs_ends_in_a_message(tmp_path):
         hub = {"HF_ENDPOINT": f"http://127.0.0.1:{silent.getsockname()[1]}", "HF_HUB_CACHE": str(tmp_path / "hub")}
         env = os.environ | hub | {"HF_HUB_ETAG_TIMEOUT": "1"}
         done = run("train", "model=tiny", succeeds=False, env=env, cwd=tmp_path)
-    assert "Cannot load the model google/bert_uncased" in done.stderr
+    assert "the hub does not answer" in done.stderr

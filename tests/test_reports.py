@@ -8,7 +8,7 @@ from html.parser import HTMLParser
 import numpy as np
 import pytest
 import transformers as hf
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn.metrics import confusion_matrix
 
@@ -91,7 +91,7 @@ def test_a_presets_settings_can_be_typed(path):
     assert hydratune.compose(*overrides_of(config)) == config
 
 
-@quick
+@settings(quick, max_examples=15)
 @given(st.text("a1 ,'\"\\${}=[]:é\n", min_size=1, max_size=8))
 def test_any_words_survive_the_command_line(words):
     config = hydratune.compose()

@@ -138,7 +138,9 @@ def test_a_gpu_step_never_synchronises_and_learns(models, precision):
     assert float(found[-1]) < first / 2
 
 
-def test_loss_scaling_skips_an_overflow_and_equals_torchs_scaler():
+@pytest.mark.parametrize("kernels", [("cpu",), ()], ids=["in the kernel", "around it, as on an NPU"])
+def test_loss_scaling_skips_an_overflow_and_equals_torchs_scaler(monkeypatch, kernels):
+    monkeypatch.setattr("hydratune.backends.pytorch.optimizer.SCALING_KERNELS", kernels)
     ours, theirs = (torch.nn.Parameter(torch.ones(2, 2)) for _ in range(2))
     optimizer = AdamW({"weight": ours}, TrainerConfig(clip=None), scales_loss=True)
     stock, scaler = torch.optim.AdamW([theirs], lr=0.1), torch.amp.GradScaler("cpu")
@@ -150,6 +152,7 @@ def test_loss_scaling_skips_an_overflow_and_equals_torchs_scaler():
         scaler.step(stock)
         scaler.update()
         torch.testing.assert_close(ours, theirs)
+        torch.testing.assert_close(optimizer.state()["weight.exp_avg"], stock.state[theirs]["exp_avg"])
         assert optimizer.loss_scale == scaler.get_scale()
 
 

@@ -2,6 +2,7 @@
 
 import csv
 import os
+import socket
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -192,8 +193,9 @@ def test_rank_address_and_port_come_from_slurm_unless_given(monkeypatch):
 def test_fetch_lets_a_run_start_offline(tmp_path):
     env = os.environ | {"HF_HUB_CACHE": str(tmp_path / "hub"), "HYDRATUNE_CACHE": str(tmp_path / "tokens")}
     run("fetch", "model=tiny", "data.max_length=16,32", env=env, cwd=tmp_path)
-    offline = env | {"HF_HUB_OFFLINE": "1"}
-    assert "Tokenizing" not in run("train", "model=tiny", "data.max_length=32", env=offline, cwd=tmp_path).stderr
+    with socket.create_server(("127.0.0.1", 0)) as silent:  # as behind a firewall that drops packets
+        env |= {"HF_ENDPOINT": f"http://127.0.0.1:{silent.getsockname()[1]}", "HF_HUB_ETAG_TIMEOUT": "1"}
+        assert "Tokenizing" not in run("train", "model=tiny", "data.max_length=32", env=env, cwd=tmp_path).stderr
 
 
 def test_the_warm_server_never_starts_a_gpus_driver():

@@ -41,6 +41,7 @@ def run_command(config_name: str, job: Callable[[Any], Any], texts: Collection[s
     @hydra.main(str(CONF_DIR), config_name, version_base="1.3")
     def main(composed: DictConfig) -> Any:
         tune_process()  # here, since a launcher may call this in another process
+        _remove_if_empty(output_folder())  # a launched process may train elsewhere, and be killed there
         try:
             return job(replace(resolve(composed), **literal))
         except UserError as error:

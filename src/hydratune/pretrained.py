@@ -7,10 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import transformers as hf
+from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
+from huggingface_hub.errors import HfHubHTTPError
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
 from hydratune.config.schema import DataConfig, ModelConfig, ScratchConfig
 from hydratune.data.labels import Labels
+from hydratune.data.sources import is_hub_id
 from hydratune.errors import UserError, first_line
 
 PROBLEM_TYPES = {
@@ -42,17 +45,34 @@ class Base:
 
 @contextmanager
 def loading(name: str) -> Iterator[None]:
-    """Keep transformers quiet while it loads, and turn its failures into one message."""
+    """Keep transformers quiet while it loads, and from waiting on the hub. Its failures become one message."""
     hf.logging.set_verbosity_error()
     hf.logging.disable_progress_bar()
+    was_offline, is_silent = constants.HF_HUB_OFFLINE, is_hub_id(name) and not _hub_answers(name)
+    constants.HF_HUB_OFFLINE = was_offline or is_silent  # straight to the cache, instead of retrying for minutes
     try:
         yield
     except (OSError, ValueError) as error:
+        if is_silent:
+            raise UserError(
+                f"Cannot load the model {name}: the hub does not answer, and the model is not in its cache. "
+                "Check the network, or run experiments.fetch where there is one."
+            ) from error
         pickled = "safetensors" in str(error)
         raise UserError(
             f"Cannot load the model {name}: {first_line(error)} model.name takes a hub id or a folder."
             + " If it has only pytorch_model.bin and you trust it, set model.allow_pickle=true." * pickled
         ) from error
+    finally:
+        constants.HF_HUB_OFFLINE = was_offline
+
+
+def _hub_answers(name: str) -> bool:
+    try:
+        get_hf_file_metadata(hf_hub_url(name, "config.json"), timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    except Exception as error:  # the client's errors share no base with those of its HTTP library
+        return isinstance(error, HfHubHTTPError)
+    return True
 
 
 def load_base(model: ModelConfig, data: DataConfig, labels: Labels, training_texts: Iterable[str]) -> Base:

@@ -33,6 +33,7 @@ from helpers import (
     write_csv,
 )
 from hydratune.backends.mindspore import backend, model
+from hydratune.backends.mindspore.optimizer import overwrite
 from hydratune.backends.mindspore.shapes import fill_shapes
 from hydratune.backends.mindspore.strategy import MindSpore
 from hydratune.backends.pytorch.models import build_model
@@ -180,10 +181,10 @@ def test_fp16_follows_fp32_and_skips_a_step_that_overflows(models):
         Ranks(),
     )
     steps = list(islice(plan.dataset.feed.steps(0), 4))
-    strategy.optimizer.loss_scale.set_data(model.Tensor(2.0**40))
+    overwrite(strategy.optimizer.loss_scale, 2.0**40)
     strategy.train_step(steps[0], 1e-3)
     assert (float(strategy.optimizer.loss_scale), float(strategy.optimizer.updates)) == (2.0**39, 0)
-    strategy.optimizer.loss_scale.set_data(model.Tensor(1024.0))
+    overwrite(strategy.optimizer.loss_scale, 1024)
     for step in steps:
         assert float(strategy.train_step(step, 1e-3)) == pytest.approx(float(exact.train_step(step, 1e-3)), abs=5e-3)
 

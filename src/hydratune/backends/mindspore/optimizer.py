@@ -67,10 +67,15 @@ class AdamW(nn.Cell):
 
     def restore(self, state: dict[str, np.ndarray]) -> None:
         for name in ("updates", "loss_scale", "steps_since_overflow"):
-            getattr(self, name).set_data(Tensor(state[name]))
+            overwrite(getattr(self, name), state[name])
         for kind in MOMENTS:
             parts = [state[f"{name}.{kind}"].ravel() for name in self.names]
-            getattr(self, kind).set_data(Tensor(np.concatenate([*parts, self.filler.asnumpy()])))
+            overwrite(getattr(self, kind), np.concatenate([*parts, self.filler.asnumpy()]))
+
+
+def overwrite(parameter: ms.Parameter, values: np.ndarray | float) -> None:
+    """Not `set_data`, after which graphs that are already compiled go on reading the old values."""
+    ops.assign(parameter, Tensor(np.asarray(values, np.float32)))
 
 
 def _state(name: str, values: np.ndarray | float) -> ms.Parameter:

@@ -10,7 +10,7 @@ from mindspore import Tensor, nn, ops
 from hydratune.backends.mindspore.devices import PRECISIONS, peak_memory_gb, pick_precision
 from hydratune.backends.mindspore.losses import LOSSES, loss_tables
 from hydratune.backends.mindspore.model import MASKS, Builder, Classifier
-from hydratune.backends.mindspore.optimizer import AdamW
+from hydratune.backends.mindspore.optimizer import AdamW, overwrite
 from hydratune.backends.mindspore.shapes import Microbatch, fill_shapes
 from hydratune.backends.pytorch.models import first_weights
 from hydratune.backends.tensors import read_tensors, write_tensors
@@ -107,7 +107,7 @@ class MindSpore:
 
     def load(self, folder: Path, with_optimizer: bool) -> None:
         for name, values in read_tensors(folder, "model", self.parameters):
-            self.parameters[name].set_data(Tensor(values))
+            overwrite(self.parameters[name], values)
         if with_optimizer:
             self.optimizer.restore(dict(read_tensors(folder, "optimizer", self.optimizer.state())))
 
