@@ -1,3 +1,4 @@
+import logging
 import os
 
 import pytest
@@ -16,6 +17,12 @@ def isolated(tmp_path_factory):
         patch.setenv("PYTHONPATH", str(ROOT / "tests"), prepend=os.pathsep)  # for the _target_s of commands
         patch.delenv("HF_TOKEN", raising=False)
         yield
+
+
+@pytest.fixture(autouse=True)
+def logging_as_it_was(monkeypatch):
+    """A command run in this process points the log at the test's own captured stream."""
+    monkeypatch.setattr(logging.root, "handlers", [*logging.root.handlers])
 
 
 @pytest.fixture(scope="session")

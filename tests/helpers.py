@@ -6,12 +6,15 @@ import signal
 import subprocess
 import sys
 import time
+from importlib import import_module
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 import transformers as hf
+from hydra.core.global_hydra import GlobalHydra
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
@@ -156,6 +159,17 @@ def run(name, *arguments, succeeds=True, **options):
     assert (done.returncode == 0) == succeeds, done.stdout + done.stderr
     assert "Traceback" not in done.stderr, done.stderr
     return done
+
+
+def run_here(name, *arguments):
+    """A command in this process, which has done its imports. Returns its error, if it has one."""
+    GlobalHydra.instance().clear()
+    with mock.patch.object(sys, "argv", [name, *map(str, arguments)]):
+        try:
+            import_module(f"experiments.{name}").main()
+        except SystemExit as end:
+            return end.code
+    return None
 
 
 def wait_until(condition, process, seconds=120):

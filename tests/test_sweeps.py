@@ -6,16 +6,27 @@ import socket
 import subprocess
 import sys
 from contextlib import contextmanager
+from functools import partial
 
 import optuna
 import pytest
-from hydra.core.global_hydra import GlobalHydra
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from experiments import train as train_command
-from helpers import DEMO, assert_same_run, command, logged_steps, losses, read_result, run, settings, train, wait_until
+from helpers import (
+    DEMO,
+    assert_same_run,
+    command,
+    logged_steps,
+    losses,
+    read_result,
+    run,
+    run_here,
+    settings,
+    train,
+    wait_until,
+)
 from hydratune.config.schema import Config
 from hydratune.errors import UserError
 from hydratune.placement import launched_placement
@@ -30,20 +41,8 @@ from test_data import quick
 
 @pytest.fixture
 def sweep(models, tmp_path, monkeypatch):
-    """Runs the command in this process, so that all tests share one warm server. Returns its error, if any."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys.stdout, "reconfigure", lambda **_: None, raising=False)
-
-    def start(*arguments):
-        shared = [*settings(models("bert")), "trainer=smoke", "hydra.sweep.dir=sweep"]
-        monkeypatch.setattr(sys, "argv", ["train", "-m", *shared, *map(str, arguments)])
-        GlobalHydra.instance().clear()
-        try:
-            train_command.main()
-        except SystemExit as end:
-            return end.code
-
-    return start
+    return partial(run_here, "train", "-m", *settings(models("bert")), "trainer=smoke", "hydra.sweep.dir=sweep")
 
 
 def rows_of(path):

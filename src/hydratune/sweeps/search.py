@@ -4,7 +4,7 @@ import logging
 from dataclasses import replace
 from typing import Any
 
-from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
+from hydra.core.override_parser.types import Override
 
 from hydratune.config.resuming import recipe
 from hydratune.config.schema import Config
@@ -116,11 +116,11 @@ def _distribution(override: Override) -> Any:
     sweep: Any = override.value()
     on_log_scale = "log" in sweep.tags
     try:
-        if isinstance(sweep, IntervalSweep):
+        if override.is_interval_sweep():
             kind = distributions.IntDistribution if isinstance(sweep.start, int) else distributions.FloatDistribution
             return kind(sweep.start, sweep.end, log=on_log_scale)
-        if isinstance(sweep, RangeSweep) and all(isinstance(n, int) for n in (sweep.start, sweep.stop, sweep.step)):
-            values = range(int(sweep.start), int(sweep.stop), int(sweep.step))  # as in a grid, the end is left out
+        if override.is_range_sweep() and all(isinstance(n, int) for n in (sweep.start, sweep.stop, sweep.step)):
+            values = range(sweep.start, sweep.stop, sweep.step)  # as in a grid, the end is left out
             low, high = sorted([values[0], values[-1]])
             return distributions.IntDistribution(low, high, log=on_log_scale, step=abs(values.step))
     except (ValueError, IndexError) as error:

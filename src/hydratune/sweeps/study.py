@@ -21,7 +21,7 @@ def open_study(folder: Path | None, maximize: bool, pruner: Any = None) -> optun
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     path = str((folder or Path()) / STUDY_FILE)
     storage = optuna.storages.JournalStorage(JournalFileBackend(path, JournalFileOpenLock(path))) if folder else None
-    direction = "maximize" if maximize else "minimize"
+    direction = optuna.study.StudyDirection.MAXIMIZE if maximize else optuna.study.StudyDirection.MINIMIZE
     return optuna.create_study(
         storage=storage, study_name=STUDY_NAME, direction=direction, pruner=pruner, load_if_exists=True
     )

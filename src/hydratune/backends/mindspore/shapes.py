@@ -53,7 +53,8 @@ def fill_shapes(lengths: np.ndarray, budget: int) -> Iterator[Microbatch]:
         wanted = power_of_two(max(sum(max(sizes[row], SLOTS_PER_ROW) for row in waiting), MIN_SLOTS))
         windows = max(min(wanted, largest) // width, 1)
         emptiest = [(0, window) for window in range(windows)]
-        placed, left = {}, []
+        placed: dict[int, int] = {}
+        left = []
         for row in waiting:
             used, window = emptiest[0]
             if used + sizes[row] <= width and len(placed) < windows * width // SLOTS_PER_ROW:
