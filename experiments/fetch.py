@@ -12,7 +12,8 @@ def job(config: Config) -> None:
 
 
 def main() -> None:
-    cli.run_command("fetch", job)
+    # So that a training command works here as it is, without being sent to the nodes that are offline.
+    cli.run_command("fetch", job, ignored=("hydra/launcher", "hydra.launcher.", "hydra/sweeper", "hydra.sweep"))
 
 
 if __name__ == "__main__":

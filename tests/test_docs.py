@@ -23,7 +23,7 @@ def made_small(name, arguments, models):
         return arguments
     is_language = re.search("data=(qa|text)|gpt2", line)
     small = [f"model.name={models('gpt2' if is_language else 'bert')}", "trainer.epochs=1", "data.limit=40"]
-    small += [f"data.path={'qa.jsonl' if is_language else DEMO}"] * ("data.path" not in line)
+    small += [f"data.path={'questions.jsonl' if is_language else DEMO}"] * ("data.path" not in line)
     small += ["hydra.sweeper.n_trials=2"] * ("optuna" in line) + ["hydra.launcher.dry_run=true"] * ("slurm" in line)
     return [*arguments, *small]
 
@@ -33,7 +33,8 @@ def test_a_pages_commands_run(page, models, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("reviews.csv", "new.csv", "march.csv"):
         write_csv(tmp_path / name, [("review", "stars"), *((row["text"], row["label"]) for row in demo_rows())])
-    write_questions(tmp_path / "qa.jsonl")
+    (tmp_path / "book.txt").write_text("\n\n".join(row["text"] for row in demo_rows()))
+    write_questions(tmp_path / "questions.jsonl")
     for name, *arguments in [FIRST_RUN.split()] * (page.stem == "runs") + commands_of(page):
         error = run_here(name, *made_small(name, arguments, models))
         assert "needs MindSpore" in error if "hardware=ascend" in arguments else error is None, arguments

@@ -8,7 +8,7 @@ from html.parser import HTMLParser
 import numpy as np
 import pytest
 import transformers as hf
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from sklearn.metrics import confusion_matrix
 
@@ -101,6 +101,7 @@ def test_any_words_survive_the_command_line(words):
 
 
 @quick
+@example([1e-4, 1.0000000000000002e-4])
 @given(st.lists(st.floats(-1e6, 1e6, width=32), min_size=1, max_size=5))
 def test_an_axis_holds_its_values(values):
     axis = Axis(values, 10, 200)

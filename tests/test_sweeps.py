@@ -243,6 +243,30 @@ def test_the_ranking_pairs_seeds_and_never_looks_at_the_test_split(tmp_path, cap
     assert [row["rank"] for row in rows_of(tmp_path / "summary.csv")] == list("12341")
 
 
+def test_lucky_seeds_do_not_make_a_leader(tmp_path):
+    for lr, scores in {1: [0.90, 0.91], 2: [0.92, 0.931, 0.5, 0.5]}.items():
+        for seed, score in enumerate(scores):
+            write_job(tmp_path, lr, seed, score)
+    (tmp_path / "foreign").mkdir()
+    (tmp_path / "foreign/job.json").write_text("{}")
+    assert summarise(find_jobs(tmp_path)).rankings[0].leader.values == {"trainer.lr": 2}
+
+
+def test_a_search_goes_past_a_bad_combination_and_retries_a_failed_trial(sweep, tmp_path):
+    (flag := tmp_path / "flag").touch()
+    scratch = ["model=scratch", "model.name=null", "model.scratch={layers:1,hidden:8,min_count:1}"]
+    space = ["model.scratch.width=12,8", "model.scratch.heads=2,3", "trainer.max_steps=60", "trainer.eval_every=null"]
+    dying = f"data.augment=[{{_target_:faulty.killing_while,flag:{flag}}}]"
+    search = ["hydra/sweeper=optuna", "hydra.sweeper.n_trials=5", *scratch, *space, dying]
+    assert "did not finish" in sweep(*search)
+    assert run_here("report", tmp_path / "sweep/0") is None
+    flag.unlink()
+    assert sweep(*search) is None
+    trials = open_study(tmp_path / "sweep", maximize=True).trials
+    assert {trial.state.name for trial in trials} == {"COMPLETE", "FAIL"}
+    assert all((trial.state.name == "FAIL") == ([*trial.params.values()] == ["8", "3"]) for trial in trials)
+
+
 @quick
 @given(st.lists(st.integers(0, 1000), min_size=2, max_size=9, unique=True))
 def test_intervals_are_students(values):

@@ -29,12 +29,15 @@ from hydratune.settings import settled
 INTERRUPTED = 130
 
 
-def run_command(config_name: str, job: Callable[[Any], Any], texts: Collection[str] = ()) -> None:
+def run_command(
+    config_name: str, job: Callable[[Any], Any], texts: Collection[str] = (), ignored: tuple[str, ...] = ()
+) -> None:
     """Call `job` with the settings from the command line; with -m, once for each point of the sweep.
 
     The keys in `texts` hold users' own words, which are kept from Hydra: it would split and interpolate them.
+    Keys that begin with one of `ignored` are dropped.
     """
-    split = [argument.partition("=") for argument in sys.argv[1:]]
+    split = [argument.partition("=") for argument in sys.argv[1:] if not argument.lstrip("+").startswith(ignored)]
     literal = {key: _unquoted(value) for key, _, value in split if key in texts}
     sys.argv[1:] = [as_typed("".join(parts)) for parts in split if parts[0] not in texts]
 

@@ -1,6 +1,8 @@
 """Errors that are shown as one message, without a traceback."""
 
 import errno
+import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
@@ -27,10 +29,12 @@ def first_line(error: BaseException) -> str:
 def disk_errors() -> Iterator[None]:
     try:
         yield
-    except OSError as error:
-        if error.errno not in DISK_ERRORS:
+    except Exception as error:
+        in_text = re.search(r"\(os error (\d+)\)", str(error))  # safetensors and tokenizers raise no OSError
+        code = int(in_text[1]) if in_text else getattr(error, "errno", 0)
+        if code not in DISK_ERRORS or isinstance(error, UserError):
             raise
         raise UserError(
-            f"Cannot use {error.filename or 'the disk'}: {error.strerror}. "
+            f"Cannot use {getattr(error, 'filename', None) or 'the disk'}: {os.strerror(code)}. "
             "Free some space or mend the permissions, then resume the run or start it again."
         ) from error

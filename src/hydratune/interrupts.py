@@ -20,20 +20,24 @@ def handled_by(handler: Callable[[int, Any], None]) -> Iterator[None]:
             signal.signal(number, earlier)
 
 
-@contextmanager
-def stop_requests() -> Iterator[Callable[[], bool]]:
-    """Yield a function that tells whether a signal has come. A second Ctrl-C does not wait."""
-    received: list[int] = []
+class Interrupts:
+    """A handler that raises KeyboardInterrupt, except while there is work to save."""
 
-    def note(number: int, _: Any) -> None:
-        if number == signal.SIGINT and number in received:
+    def __init__(self) -> None:
+        self.received: list[int] = []
+        self._deferring = False
+
+    def __call__(self, number: int, _: Any) -> None:
+        is_second_ctrl_c = number == signal.SIGINT and number in self.received
+        self.received.append(number)
+        if is_second_ctrl_c or not self._deferring:
             raise KeyboardInterrupt
-        received.append(number)
 
-    with handled_by(note):
-        yield lambda: bool(received)
-
-
-def stopping_at_once() -> Any:
-    """For work that has nothing to save: every signal raises KeyboardInterrupt."""
-    return handled_by(signal.default_int_handler)
+    @contextmanager
+    def deferred(self) -> Iterator[None]:
+        """Signals are only noted in `received`. A second Ctrl-C does not wait."""
+        self._deferring = True
+        try:
+            yield
+        finally:
+            self._deferring = False

@@ -33,17 +33,23 @@ class _Failure:
     error: BaseException = field(compare=False)
 
 
-def spawn(work: Callable[[Placement], Any], size: int, start: Callable[..., Any]) -> Any:
+def spawn(work: Callable[[Placement], Any], size: int, start: Callable[..., Any], raises_on_signal: bool) -> Any:
     """Run `work` in `size` new processes and return the first one's result. If any fails, all end."""
+    received: list[int] = []
     pipes = [multiprocessing.Pipe(duplex=False) for _ in range(size)]
     with tempfile.TemporaryDirectory(prefix="hydratune-") as meeting:
         # They meet in a file, so there is no port to choose or to leave open.
         rendezvous, log_level = f"file://{meeting}/store", logging.getLogger("hydratune").getEffectiveLevel()
         processes = start(_run_rank, (work, size, rendezvous, [end for _, end in pipes], log_level, dict(os.environ)))
 
-        def pass_on(*_: Any) -> None:
+        def pass_on(number: int, _: Any) -> None:
+            received.append(number)
             for process in processes:
-                process.terminate()
+                if number == signal.SIGUSR2:
+                    with suppress(ProcessLookupError):
+                        os.kill(process.pid, number)
+                else:  # a rank that has had the terminal's Ctrl-C must not get a second
+                    process.terminate()
 
         try:
             with handled_by(pass_on):
@@ -54,6 +60,8 @@ def spawn(work: Callable[[Placement], Any], size: int, start: Callable[..., Any]
                 process.join()
     if failures := [outcome for outcome in outcomes.values() if isinstance(outcome, _Failure)]:
         raise min(failures).error
+    if received and raises_on_signal:
+        raise KeyboardInterrupt
     return outcomes[0]
 
 

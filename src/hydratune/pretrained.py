@@ -8,7 +8,7 @@ from typing import Any
 
 import transformers as hf
 from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
-from huggingface_hub.errors import HfHubHTTPError
+from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
 from hydratune.config.schema import DataConfig, ModelConfig, ScratchConfig
@@ -53,7 +53,7 @@ def loading(name: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError) as error:
-        if is_silent:
+        if is_silent and isinstance(error.__cause__, LocalEntryNotFoundError):
             raise UserError(
                 f"Cannot load the model {name}: the hub does not answer, and the model is not in its cache. "
                 "Check the network, or run experiments.fetch where there is one."

@@ -19,10 +19,10 @@ from hydratune.config.resuming import check_same_recipe, with_absolute_paths
 from hydratune.config.schema import Config, HardwareConfig
 from hydratune.errors import UserError, disk_errors
 from hydratune.hub import Publisher
-from hydratune.interrupts import stopping_at_once
+from hydratune.interrupts import Interrupts, handled_by
 from hydratune.launch import RankLost, spawn
 from hydratune.loop import is_finished
-from hydratune.placement import ALONE, Placement, launched_placement
+from hydratune.placement import ALONE, MSRUN, Placement, launched_placement
 from hydratune.plan import Plan, make_plan
 from hydratune.reporting.console import print_result
 from hydratune.run_folder import RunFolder
@@ -39,7 +39,8 @@ def train(
 ) -> dict[str, Any]:
     """Train into `folder`, or continue the run at `config.resume`. Returns what result.json holds.
 
-    An `isolated` run has processes of its own even on one device, so it leaves nothing behind in this one.
+    An `isolated` run has processes of its own even on one device, so it leaves nothing behind in this one. A signal
+    always ends it in KeyboardInterrupt, even one that came too late to stop it, so that a sweep does not go on.
     """
     check(config)
     config = with_absolute_paths(config)
@@ -53,12 +54,14 @@ def train(
     run, backend = _Run(config, place, pruner), backend_of(config.hardware)
     backend.check(config)
     if placement := launched_placement():
+        if placement.rendezvous == MSRUN and config.hardware.strategy != "mindspore":
+            raise UserError("msrun starts MindSpore's workers. Use hardware=ascend, or torchrun.")
         return run.train_at(placement)
     size = backend.device_count(config.hardware)
     if size == 1 and not isolated:
         return run.train_at(ALONE)
     try:
-        return spawn(run.train_at, size, partial(start_processes, size, isolated))
+        return spawn(run.train_at, size, partial(start_processes, size, isolated), raises_on_signal=isolated)
     except RankLost as error:
         if place.record.exists() and place.read_result().get("status") != "completed":
             place.clear_failure()  # the other ranks can only have said that they lost it
@@ -80,33 +83,33 @@ class _Run:
     def train_at(self, placement: Placement) -> dict[str, Any]:
         hardware = self.config.hardware
         check_topology(hardware, placement.size, hardware.stages)
-        with self._requeued_if_interrupted():
+        with self._listening() as interrupts:
             ranks = backend_of(hardware).join(placement, hardware) if placement != ALONE else Ranks()
             if not ranks.is_main:
                 logging.getLogger("hydratune").setLevel(logging.ERROR)
             # Under a launcher, each process made up a folder's name from its own clock.
             folder = self.folder = RunFolder(ranks.gather(self.folder.path)[0])
             with disk_errors(), folder.claimed(resuming=bool(self.config.resume)) if ranks.is_main else nullcontext():
-                result = self._train(ranks)
+                result = self._train(ranks, interrupts)
             if ranks.is_main:
                 print_result(result, folder.path)
             ranks.close()  # not on failure: the others must not lose this rank before it has said why
             if result["status"] == "interrupted":
-                slurm.requeue()
+                slurm.requeue(interrupts.received)
         return result
 
     @contextmanager
-    def _requeued_if_interrupted(self) -> Iterator[None]:
-        """Every rank asks, since SLURM may kill the others as soon as one has left."""
+    def _listening(self) -> Iterator[Interrupts]:
+        """Every rank asks to be requeued, since SLURM may kill the others as soon as one has left."""
         try:
-            with stopping_at_once():
-                yield
+            with handled_by(interrupts := Interrupts()):
+                yield interrupts
         except KeyboardInterrupt:
             if self.folder.read_result().get("status") != "failed":
-                slurm.requeue()
+                slurm.requeue(interrupts.received)
             raise
 
-    def _train(self, ranks: Ranks) -> dict[str, Any]:
+    def _train(self, ranks: Ranks, interrupts: Interrupts) -> dict[str, Any]:
         config, folder, backend, started = self.config, self.folder, backend_of(self.config.hardware), time.monotonic()
         # The first rank downloads and tokenizes, and the others then find everything cached.
         plan = make_plan(config, folder) if ranks.is_main else None
@@ -129,7 +132,7 @@ class _Run:
                 _announce(plan, folder, strategy.describe(), ranks)
             ranks.gather(None)  # an earlier failure is cleared before any rank can record a new one
             session.seconds["preparing"] = time.monotonic() - started
-            return session.run()
+            return session.run(interrupts)
 
 
 def _earlier_result(plan: Plan, folder: RunFolder) -> dict[str, Any] | None:

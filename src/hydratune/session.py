@@ -15,7 +15,7 @@ from hydratune.data.feed import Step
 from hydratune.data.tokens import Tokens
 from hydratune.errors import first_line
 from hydratune.hub import Publisher
-from hydratune.interrupts import stop_requests
+from hydratune.interrupts import Interrupts
 from hydratune.loop import Loop, is_finished
 from hydratune.plan import Plan
 from hydratune.reporting.reporter import Reporter, read_events, reporting
@@ -48,22 +48,22 @@ class Session:
         self.reporter = Reporter()
         self.publisher = Publisher(self.config) if self.config.hub.repo and ranks.is_main else None
 
-    def run(self) -> dict[str, Any]:
-        result = self._run_to_result()
+    def run(self, interrupts: Interrupts) -> dict[str, Any]:
+        result = self._run_to_result(interrupts)
         if self.publisher:  # after the result is written, so that nothing here can undo it
             with closing(self.publisher):
                 if result["status"] == "completed":
                     self.publisher.push_result(self.folder.model, result)
         return result
 
-    def _run_to_result(self) -> dict[str, Any]:
+    def _run_to_result(self, interrupts: Interrupts) -> dict[str, Any]:
         try:
             with ExitStack() as stack:
                 if self.ranks.is_main:
                     outputs = reporting(self.folder, self.config, self.plan.total_steps, self.progress)
                     self.reporter = stack.enter_context(outputs)
                 if not self._is_finished():
-                    self._train()
+                    self._train(interrupts)
                 if self._is_finished():
                     return self._finish()
                 return self._conclude("pruned" if self.is_pruned else "interrupted")
@@ -78,12 +78,12 @@ class Session:
     def _is_finished(self) -> bool:
         return is_finished(self.config.trainer, self.plan.total_steps, self.progress)
 
-    def _train(self) -> None:
+    def _train(self, interrupts: Interrupts) -> None:
         plan, progress, config = self.plan, self.progress, self.config
         if progress.step:
             log.info("Resuming after step %d of %d.", progress.step, plan.total_steps)
             self.strategy.load(self.checkpoints.path(progress.step), with_optimizer=True)
-        with stop_requests() as signalled, ExitStack() as stack:
+        with interrupts.deferred(), ExitStack() as stack:
             stack.callback(self.checkpoints.wait)
             steps: Iterator[Step] = plan.dataset.feed.steps(after=progress.step)
             if config.profiler.enabled:
@@ -93,7 +93,7 @@ class Session:
                 steps = stack.enter_context(closing(window))
 
             def vote() -> bool:
-                return any(self.ranks.gather(signalled() or self.is_pruned))
+                return any(self.ranks.gather(bool(interrupts.received) or self.is_pruned))
 
             validate = partial(self._validate, vote)
             loop = Loop(
@@ -136,7 +136,7 @@ class Session:
                 {"prompt": example.text, "generated": text, "expected": example.second or ""}
                 for example, text in zip(examples, written, strict=False)
             ]
-        if metrics and self.pruner and self.ranks.is_main and self.plan.goal.metric in metrics:
+        if metrics and self.pruner and self.ranks.is_main and math.isfinite(metrics["loss"]):
             done = sum(event["split"] == "valid" for event in read_events(self.folder.metrics))
             self.is_pruned = self.pruner(done + 1, metrics[self.plan.goal.metric])  # the next vote tells the others
         self.progress.validating_seconds += time.monotonic() - started
@@ -177,11 +177,18 @@ class Session:
         result = self._result(status, self.ranks.gather(self.strategy.describe()), test)
         if self.ranks.is_main:
             if status != "interrupted":  # a signal leaves no time for it
-                scored = {"valid": self.progress.best or {}, "test": test or {}}
-                write_record(self.folder.diagnosis, {split: of.get("diagnosis") for split, of in scored.items()})
-                write_run_page(self.folder, result)
+                self._report(result, test)
             write_record(self.folder.result, result)  # last, since it says that all else is there
         return result
+
+    def _report(self, result: dict[str, Any], test: Metrics | None) -> None:
+        self.reporter.concluded(result)
+        scored = {"valid": self.progress.best or {}, "test": test or {}}
+        write_record(self.folder.diagnosis, {split: of.get("diagnosis") for split, of in scored.items()})
+        try:
+            write_run_page(self.folder, result)
+        except Exception:  # a page is not worth a trained model
+            log.warning("Could not write %s.", self.folder.report, exc_info=True)
 
     def _result(self, status: str, devices: list[dict[str, Any]], test: Metrics | None = None) -> dict[str, Any]:
         return describe_run(self.plan, self.progress, status, test, devices, self.seconds)

@@ -4,6 +4,7 @@ import hashlib
 import logging
 import os
 import re
+import signal
 import subprocess
 import tempfile
 from pathlib import Path
@@ -39,17 +40,21 @@ def folder_before_restart(folder: Path, work: str) -> Path | None:
     return max((marker.parent for marker in folder.parent.parent.glob(f"*/*/{_marker(work)}")), default=None)
 
 
-def requeue() -> None:
-    """Put an interrupted batch job back in the queue, unless it was cancelled or SLURM is already doing so."""
-    if not (job := os.environ.get("SLURM_JOB_ID")):
+def requeue(signals: list[int]) -> None:
+    """Put an interrupted batch job back in the queue, if its time is up or it is being preempted.
+
+    Never for a user's own Ctrl-C or kill: the job may be a whole Jupyter session.
+    """
+    if not (job := os.environ.get("SLURM_JOB_ID")) or set(signals) <= {signal.SIGINT}:
         return
     # The first task of an array can share the array's id, which stands for all of its tasks.
     if task := os.environ.get("SLURM_ARRAY_TASK_ID"):
         job = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{task}"
     try:
         facts = dict(re.findall(r"(\w+)=(\S*)", _scontrol("show", "job", job)))
-        was_warned, timed_out = facts["JobState"] == "RUNNING", facts["Reason"] == "TimeLimit"
-        if (was_warned or timed_out) and facts["BatchFlag"] != "0" and facts["Requeue"] == "1":
+        was_warned = signal.SIGUSR2 in signals or facts.get("PreemptTime", "None") != "None"
+        is_due = (was_warned and facts["JobState"] == "RUNNING") or facts["Reason"] == "TimeLimit"
+        if is_due and facts["BatchFlag"] != "0" and facts["Requeue"] == "1":
             if int(facts["Restarts"]) >= MAX_RESTARTS:
                 log.warning("Job %s has restarted %d times, so it is not requeued again.", job, MAX_RESTARTS)
                 return

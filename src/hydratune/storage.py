@@ -99,8 +99,9 @@ def write_record(path: Path, record: dict[str, Any]) -> None:
 def read_record(path: Path) -> dict[str, Any]:
     try:
         record = json.loads(path.read_text(encoding="utf-8"))
-    except ValueError as error:
-        raise DamagedRecord(f"{path} is damaged ({error}). Restore it from a copy.") from error
-    if (version := record["format_version"]) > FORMAT_VERSION:
+        version = record["format_version"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise DamagedRecord(f"{path} is damaged, or not hydratune's ({error!r}). Restore it from a copy.") from error
+    if version > FORMAT_VERSION:
         raise UserError(f"{path} has format version {version}, which is newer than this hydratune. Upgrade hydratune.")
     return record

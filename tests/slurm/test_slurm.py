@@ -132,12 +132,13 @@ def test_a_preempted_batch_job_comes_back_to_its_folder(slow_job, tmp_path):
     assert_same_run(folder, tmp_path / "unbroken")
 
 
-def test_a_cancelled_job_saves_and_stays_cancelled(slow_job, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("options", "state"), [([], "CANCELLED"), (["--signal=INT"], "FAILED")])
+def test_a_job_that_its_user_stops_saves_and_stays_stopped(slow_job, tmp_path, monkeypatch, options, state):
     monkeypatch.delenv("MASTER_ADDR")  # on one node, the tasks need no address
     job = sbatch("--nodes=1 --ntasks=2", *slow_job, "hardware=ddp", "hydra.run.dir=run")
     until(lambda: logged_steps(tmp_path / "run") > 5)
-    slurm("scancel", job)
-    assert final_state(job) == "CANCELLED"
+    slurm("scancel", *options, job)
+    assert final_state(job) == state
     assert read_result(tmp_path / "run")["steps"] == logged_steps(tmp_path / "run")
 
 

@@ -46,7 +46,7 @@ def value_text(value: Any, escaped: bool = True) -> str:
             return value_text(value.text, escaped)
         case str() if not _is_bare_word(value):
             text = re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if escaped else value
-            return QuotedString(text, Quote.single).with_quotes()
+            return QuotedString(text, Quote.double).with_quotes()  # the shell's own quotes are single
     return str(value)
 
 
@@ -55,5 +55,5 @@ def command_line(name: str, overrides: list[str]) -> str:
 
 
 def _is_bare_word(text: str) -> bool:
-    is_word = re.fullmatch(r"[a-z/][\w./-]*", text, re.ASCII | re.IGNORECASE)
+    is_word = re.fullmatch(r"[a-z/][\w./|-]*|(?=.*[a-df])[\da-f]+", text, re.ASCII | re.IGNORECASE)
     return bool(is_word) and text.lower() not in ("null", "true", "false", "inf", "nan")

@@ -11,8 +11,9 @@ from markupsafe import Markup
 from hydratune.reporting.pages import templates
 
 WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 520, 300, 58, 18, 28, 42
-ROW_HEIGHT, NAME_WIDTH = 26, 330
+ROW_HEIGHT, NAME_WIDTH = 26, 350
 MAX_POINTS, TICKS = 200, 5
+FLAT = 1e-6  # values that differ by less than this share are drawn as one
 
 Points = Sequence[tuple[float, float]]
 
@@ -28,7 +29,7 @@ class Axis:
 
     def __init__(self, values: Sequence[float], start: float, end: float, whole: bool = False) -> None:
         low, high = min(values), max(values)
-        rough = (high - low or abs(high) or 1) / TICKS
+        rough = (high - low if high - low > FLAT * abs(high) else abs(high) or 1) / TICKS
         power = 10 ** math.floor(math.log10(rough))
         step = max(next(factor * power for factor in (1, 2, 5, 10) if factor * power >= rough), whole)
         first, last = math.floor(low / step), math.ceil(high / step)

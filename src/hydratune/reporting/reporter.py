@@ -29,6 +29,9 @@ class Reporter:
     def log(self, step: int, split: str, values: dict[str, Any]) -> None:
         pass
 
+    def concluded(self, result: dict[str, Any]) -> None:
+        pass
+
 
 class MainReporter(Reporter):
     def __init__(self, lines: TextIO, board: Board, display: Display) -> None:
@@ -47,6 +50,14 @@ class MainReporter(Reporter):
         self.lines.flush()
         self.board.add(event)
         self.display.show(event)
+
+    def concluded(self, result: dict[str, Any]) -> None:
+        """TensorBoard's HParams view shows a curve's last value, which need not be the best model's."""
+        metric = result["metric"]
+        scores = {
+            f"{split}_{metric}": result[split][metric] for split in ("valid", "test") if metric in (result[split] or {})
+        }
+        self.board.add({"step": result["best_step"], "split": "best", "time": time.time(), **scores})
 
 
 def read_events(path: Path) -> list[Event]:

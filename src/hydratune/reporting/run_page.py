@@ -1,5 +1,6 @@
 """A run's report.html, from what its folder holds."""
 
+import math
 from collections import Counter
 from dataclasses import replace
 from typing import Any
@@ -52,7 +53,8 @@ def write_run_page(folder: RunFolder, result: dict[str, Any]) -> None:
 
 
 def curve(events: list[Event], split: str, name: str) -> Points:
-    return [(event["step"], event[name]) for event in events if event["split"] == split and name in event]
+    points = ((event["step"], event.get(name, math.nan)) for event in events if event["split"] == split)
+    return [point for point in points if math.isfinite(point[1])]
 
 
 def _split(title: str, figures: dict[str, Any], diagnosis: dict[str, Any], labels: list[str]) -> dict[str, Any]:

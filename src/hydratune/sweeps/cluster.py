@@ -116,10 +116,16 @@ def _wait(folders: list[RunFolder], logs: Path) -> None:
         for job in ended:
             folder, place = waiting.pop(job), str(logs).replace("%j", job)
             (folder.path / ID_FILE).unlink()
-            if (status := folder.read_result().get("status")) not in (*FINISHED, "failed"):
-                message = f"SLURM ended job {job} early: cancelled, or out of time or memory. Its logs are in {place}."
-                folder.record_stop({"status": (status := "failed"), "error": message})
+            status = folder.read_result().get("status")
+            if status not in (*FINISHED, "failed") and (status := _final_state(job)) != "cancelled":
+                message = f"SLURM ended job {job} early ({status}). Its logs are in {place}."
+                folder.record_stop({"status": "failed", "error": message})
             log.info("Job %s in %s: %s.", job, folder.path.name, status)
+
+
+def _final_state(job: str) -> str:
+    command = ["squeue", "--states=all", "--noheader", "--format=%T", f"--jobs={job}"]
+    return subprocess.run(command, capture_output=True, text=True).stdout.strip().lower() or "forgotten since"
 
 
 def _job_id(folder: RunFolder) -> str:

@@ -1,5 +1,6 @@
 """One job of a sweep. Its folder is all that the sweep and the job share, so any launcher can run it."""
 
+import logging
 import os
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
@@ -8,8 +9,11 @@ from typing import Any
 
 from hydratune.config.schema import Config, from_dict
 from hydratune.errors import UserError, first_line
+from hydratune.placement import ALONE, launched_placement
 from hydratune.run_folder import RunFolder
-from hydratune.storage import FolderInUse, read_record, remove, write_record
+from hydratune.storage import DamagedRecord, FolderInUse, read_record, remove, write_record
+
+log = logging.getLogger(__name__)
 
 JOB_FILE = "job.json"
 FINISHED = ("completed", "pruned")
@@ -42,6 +46,9 @@ class Job:
 
     def run(self) -> dict[str, Any]:
         """Train, or go on from the last checkpoint. A failure is recorded before it is raised."""
+        is_main = (launched_placement() or ALONE).rank == 0  # under a launcher, every task comes here
+        if is_main:
+            self.folder.clear_failure()
         try:
             result = self._train()
         except FolderInUse:
@@ -51,11 +58,15 @@ class Job:
             with suppress(OSError):
                 self.folder.record_stop({"status": "failed", "error": message})
             raise
-        if self.config.resume:  # the run lies elsewhere
-            write_record(self.folder.result, result)
-        elif result["status"] in FINISHED and not self.keep_checkpoints:
-            remove(self.folder.checkpoints)
+        if is_main:
+            if self.config.resume:  # the run lies elsewhere
+                write_record(self.folder.result, result)
+            self.tidy()
         return result
+
+    def tidy(self) -> None:
+        if self.status in FINISHED and not self.keep_checkpoints:
+            remove(self.folder.checkpoints)
 
     def _train(self) -> dict[str, Any]:
         from hydratune.run import train
@@ -72,4 +83,12 @@ class Job:
 
 def find_jobs(root: Path) -> list[Job]:
     folders = {path.parent for name in (JOB_FILE, "run.json") for path in root.rglob(name)}
-    return [Job.read(folder) for folder in sorted(folders, key=lambda path: (len(str(path)), path))]
+    jobs = []
+    for folder in sorted(folders, key=lambda path: (len(str(path)), path)):
+        try:
+            job = Job.read(folder)
+            job.folder.read_result()
+            jobs.append(job)
+        except DamagedRecord as error:
+            log.warning("A job is passed over: %s", error)
+    return jobs

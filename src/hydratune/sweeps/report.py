@@ -15,7 +15,7 @@ from hydratune.reporting.records import Record, write_records
 from hydratune.reporting.reporter import read_events
 from hydratune.reporting.run_page import curve, write_run_page
 from hydratune.run_folder import RunFolder
-from hydratune.sweeps.job import FINISHED, find_jobs
+from hydratune.sweeps.job import FINISHED, JOB_FILE, Job, find_jobs
 from hydratune.sweeps.summary import Estimate, Ranking, Setting, Summary, shown, summarise
 
 CHARTED_SETTINGS = 40
@@ -24,6 +24,12 @@ CHARTED_SETTINGS = 40
 def report(path: Path) -> None:
     if (run := RunFolder(path)).record.exists():
         _report_run(run)
+        return
+    if (run.path / JOB_FILE).exists():  # a page in its folder would be in the way of its run
+        job = Job.read(run.path)
+        console().print(
+            printable(f"This job has no run here; it is {job.status}. {job.folder.read_result().get('error', '')}")
+        )
         return
     if not (jobs := find_jobs(run.path)):
         raise UserError(f"{run.path} holds neither a run nor a sweep. They are under outputs/.")
@@ -78,17 +84,19 @@ def _table(keys: list[str], ranking: Ranking) -> dict[str, Any]:
         ]
         for setting in ranking.settings
     ]
-    close = sum(setting.verdict == "within seed noise" for setting in rivals)
+    headings = [*keys, "seeds", f"valid {ranking.metric}", "gap to leader", "verdict", f"test {ranking.metric}"]
+    columns = len(headings) - (not any(row[-1] for row in rows))
+    close = sum(setting.verdict in ("within seed noise", "ahead on shared seeds") for setting in rivals)
     if any(setting.verdict == "too few shared seeds" for setting in rivals):
-        doubt = "It takes two shared seeds or more to tell a gap from seed noise: add seed=1,2,3."
+        doubt = "To tell a gap from seed noise, sweep the best settings over seed=1,2,3."
     elif close:
         doubt = f"The gap to {close} other setting{'s' * (close > 1)} may be seed noise."
     else:
         doubt = "Its lead is more than seed noise." if any(each.verdict == "behind" for each in rivals) else ""
     return {
         "title": f"By validation {ranking.metric} on {Path(ranking.data).name}: means over seeds, with 95% intervals",
-        "headings": [*keys, "seeds", f"valid {ranking.metric}", "gap to leader", "verdict", f"test {ranking.metric}"],
-        "rows": rows,
+        "headings": headings[:columns],
+        "rows": [row[:columns] for row in rows],
         "answer": f"Best: {leader.name}. {doubt}" if rivals else "There is no other completed setting to compare with.",
         # Its first seed, not its luckiest.
         "command": command_line("train", overrides_of(min(leader.completed, key=lambda each: each.seeds).job.config)),
@@ -107,7 +115,10 @@ def _charts(ranking: Ranking, summary: Summary) -> dict[str, Any]:
         ]
         return line_chart(f"{split} {name}", "step", series)
 
-    scores = [(each.name, list(each.scores("valid").values()), each.estimate("valid")) for each in settings]
+    scores = [
+        (" · ".join(map(shown, each.values.values())), [*each.scores("valid").values()], each.estimate("valid"))
+        for each in settings
+    ]
     return {
         "intervals": interval_chart(f"valid {ranking.metric}", [row for row in scores if row[1]]),
         "curves": [curves("valid", ranking.metric), curves("train", "loss")],

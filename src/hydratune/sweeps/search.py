@@ -6,7 +6,7 @@ from typing import Any
 
 from hydra.core.override_parser.types import Override
 
-from hydratune.config.resuming import recipe
+from hydratune.config.resuming import INCIDENTAL_KEYS, recipe
 from hydratune.config.schema import Config
 from hydratune.errors import UserError
 from hydratune.sweeps.grid import options_of
@@ -72,34 +72,47 @@ class Search:
     def _proposal(self, trial: optuna.Trial) -> dict[str, Any]:
         """A trial that has its values keeps them. Each has a seed of its own, so a resumed search proposes the same."""
         self.study.sampler = optuna.samplers.TPESampler(
-            n_startup_trials=self.settings.random_trials, seed=(self.settings.seed * MAX_JOBS + trial.number) % 2**32
+            n_startup_trials=self.settings.random_trials,
+            constant_liar=True,
+            seed=(self.settings.seed * MAX_JOBS + trial.number) % 2**32,
         )
         return {key: _suggest(trial, key, distribution) for key, distribution in self.space.items()}
 
-    def _launch(self, trials: list[optuna.Trial]) -> list[Job]:
-        points = [self._point(self._proposal(trial)) for trial in trials]
-        jobs = self.sweep.place(points, self.settings.keep_checkpoints, loosely=False)
+    def _checked_point(self, trial: optuna.Trial) -> Point | None:
+        """Values that are each right may still not go together."""
+        try:
+            return self._point(self._proposal(trial))
+        except UserError as error:
+            log.warning("Trial %d is left out: %s", trial.number + 1, error)
+            self.study.tell(trial.number, state=TrialState.FAIL)
+            return None
+
+    def _launch(self, trials: list[optuna.Trial]) -> list[tuple[optuna.Trial, Job]]:
+        proposed = [(trial, point) for trial in trials if (point := self._checked_point(trial))]
+        trials, points = [trial for trial, _ in proposed], [point for _, point in proposed]
+        loosely = not any(f"{key}.".startswith(INCIDENTAL_KEYS) for key in self.space)
+        jobs = self.sweep.place(points, self.settings.keep_checkpoints, loosely)
         if self.settings.prune:
             shared = {"first": self.settings.first_pruning, "reduction": self.settings.reduction}
             shared |= {"folder": str(self.sweep.folder), "maximize": self.goal[1]}
             jobs = [replace(job, pruning=shared | {"trial": t.number}) for job, t in zip(jobs, trials, strict=True)]
         self.sweep.launch(points, jobs)
-        return jobs
+        return list(zip(trials, jobs, strict=True))
 
     def _run_trials(self, trials: list[optuna.Trial]) -> None:
-        for trial, job in zip(trials, self._launch(trials), strict=True):
+        for trial, job in self._launch(trials):
             result = job.folder.read_result()
             if job.status not in ("completed", "pruned", "failed"):
                 raise UserError(f"{job.folder.path} was stopped. Repeat the command to go on with the search.")
+            log.info("Trial %d of %d: %s.", trial.number + 1, self.settings.n_trials, job.status)
             if job.status == "failed":
-                self.study.tell(trial.number, state=TrialState.FAIL)
-            elif (result["metric"], result["maximize"]) != self.goal:
+                continue  # it stays open, so TPE counts it as bad and the next start tries it again
+            if (result["metric"], result["maximize"]) != self.goal:
                 raise UserError("The trials of a search must share their task and trainer.metric.")
-            elif job.status == "pruned":
+            if job.status == "pruned":
                 self.study.tell(trial.number, state=TrialState.PRUNED)
             else:
                 self.study.tell(trial.number, result["valid"][result["metric"]])
-            log.info("Trial %d of %d: %s.", trial.number + 1, self.settings.n_trials, job.status)
 
 
 def _goal(config: Config) -> tuple[str, bool]:

@@ -12,6 +12,7 @@ from hydratune.config.schema import flatten
 from hydratune.sweeps.job import Job
 
 SEED_KEYS = ("seed", "data.seed")  # repeats of one setting
+FITTING_ROUNDS = 100
 
 
 class Estimate(NamedTuple):
@@ -27,6 +28,18 @@ def estimate(values: list[float]) -> Estimate | None:
     return Estimate(float(np.mean(values)), float(margin))
 
 
+def fair_means(scores: list[dict[Any, float]]) -> list[float]:
+    """Each setting's mean, less the luck of the seeds that it has. Where all have the same seeds, the plain mean."""
+    numbers: dict[Any, int] = {}
+    cells = [(at, numbers.setdefault(seed, len(numbers)), own[seed]) for at, own in enumerate(scores) for seed in own]
+    setting, seed, score = map(np.array, zip(*cells, strict=True))
+    luck = np.zeros(len(numbers))
+    for _ in range(FITTING_ROUNDS):  # least squares, by turns
+        means = np.bincount(setting, score - luck[seed]) / np.bincount(setting)
+        luck = np.bincount(seed, score - means[setting]) / np.bincount(seed)
+    return means.round(10).tolist()
+
+
 @dataclass
 class Trial:
     job: Job
@@ -36,6 +49,11 @@ class Trial:
     @property
     def seeds(self) -> tuple[int, int]:
         return self.job.config.data.seed, self.job.config.seed
+
+    @property
+    def scored(self) -> str:
+        """What its validation score is of. Two tokenizers cut the same rows into different tokens."""
+        return f"{self.result['data']['fingerprint']['valid']} {self.result['valid'].get('scored_tokens')}"
 
     def score(self, split: str) -> float | None:
         return (self.result.get(split) or {}).get(self.result.get("metric"))
@@ -85,10 +103,13 @@ class Ranking:
     def rank(self) -> None:
         """A setting with a failed seed ranks below those without: its mean is that of its survivors."""
         sign = -1 if self.maximize else 1
+        means = dict(
+            zip(map(id, self.settings), fair_means([each.scores("valid") for each in self.settings]), strict=True)
+        )
 
         def demerit(setting: Setting) -> tuple[bool, float, float]:
             losses = [trial.result["valid"]["loss"] for trial in setting.completed]
-            return setting.has_failures, sign * float(np.mean([*setting.scores("valid").values()])), np.mean(losses)
+            return setting.has_failures, sign * means[id(setting)], np.mean(losses)
 
         self.settings.sort(key=demerit)
         self.leader.verdict, leading = "leader", self.leader.scores("valid")
@@ -101,8 +122,10 @@ class Ranking:
                 setting.verdict = "some seeds failed"
             elif gap is None or gap.margin is None:
                 setting.verdict = "too few shared seeds"
+            elif abs(gap.mean) <= gap.margin:
+                setting.verdict = "within seed noise"
             else:
-                setting.verdict = "behind" if sign * gap.mean > gap.margin else "within seed noise"
+                setting.verdict = "behind" if sign * gap.mean > 0 else "ahead on shared seeds"
 
 
 @dataclass
@@ -138,7 +161,7 @@ def summarise(jobs: list[Job]) -> Summary:
     rankings: dict[tuple[Any, ...], list[Setting]] = defaultdict(list)
     for setting in (each for each in groups.values() if each.completed):
         result = setting.completed[0].result
-        prints = [trial.result["data"]["fingerprint"]["valid"] for trial in setting.completed]
+        prints = [trial.scored for trial in setting.completed]
         rows = next((first_rows[each] for each in prints if each in first_rows), prints[0])
         first_rows |= dict.fromkeys(prints, rows)
         rankings[result["metric"], result["maximize"], rows].append(setting)

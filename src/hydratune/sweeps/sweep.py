@@ -123,6 +123,8 @@ class Sweep:
             self.requested[job.folder.path] = job
             if job.status in FINISHED and not job.config.resume:
                 self._check_same_rows(job)
+                if not self.is_dry_run:
+                    Job.read(job.folder.path).tidy()  # it may have been stopped just before
             else:
                 due[job.folder.path] = (point, job)
         if finished := len({job.folder.path for job in jobs}) - len(due):
