@@ -42,7 +42,7 @@ def results(folder: Path) -> list[dict[str, Any]]:
 
 
 def overhead(folder: Path, _: argparse.Namespace) -> bool:
-    """All that is not the training loop counts: start-up, loading, the test split, the export and the reports."""
+    """All but the steps counts: start-up, loading, scoring, saving, the export and the reports."""
     command = train_command("-m", "model=tiny", "trainer=smoke", f"seed=range({JOBS})", f"hydra.sweep.dir={folder}")
     started, sweep_gb = time.perf_counter(), {}
     with psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
@@ -51,7 +51,7 @@ def overhead(folder: Path, _: argparse.Namespace) -> bool:
                 sweep_gb[done] = sum(each.memory_info().rss for each in [process, *process.children()]) / 1e9
             time.sleep(0.2)
     jobs = results(folder)
-    seconds = (time.perf_counter() - started - sum(job["train_seconds"] for job in jobs)) / JOBS
+    seconds = (time.perf_counter() - started - sum(job["seconds"]["training"] for job in jobs)) / JOBS
     job_gb = [job["devices"][0]["peak_memory_gb"] for job in jobs]
     second, last = sweep_gb[2] + job_gb[1], sweep_gb[JOBS - 1] + job_gb[-1]
     print(f"overhead: {seconds:.2f} s a job, under {MAX_OVERHEAD_SECONDS} required")

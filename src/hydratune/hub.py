@@ -40,12 +40,12 @@ class Publisher:
             return
         self.last = self.uploads.submit(self._upload, staging, step, scores)
 
-    def push_result(self, model: Path, result: dict[str, Any]) -> None:
-        scores = {split: result[split] for split in ("valid", "test")}
-        self.push(partial(shutil.copytree, model), result["best_step"], scores, final=True)
-
-    def close(self) -> None:
-        self.uploads.shutdown()
+    def conclude(self, model: Path, result: dict[str, Any]) -> None:
+        """Push a completed run's model, and wait for all uploads."""
+        with self.uploads:
+            if result["status"] == "completed":
+                scores = {split: result[split] for split in ("valid", "test")}
+                self.push(partial(shutil.copytree, model), result["best_step"], scores, final=True)
 
     def _upload(self, staging: tempfile.TemporaryDirectory[str], step: int, scores: dict[str, Any]) -> None:
         hub, folder, api = self.config.hub, Path(staging.name, "model"), HfApi()

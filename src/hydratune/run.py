@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
@@ -120,8 +120,7 @@ class _Run:
         if result := _earlier_result(plan, folder):
             log.info("This run is complete. Raise trainer.epochs or trainer.max_steps to train it further.")
             if config.hub.repo and ranks.is_main:
-                with closing(Publisher(config)) as publisher:
-                    publisher.push_result(folder.model, result)
+                Publisher(config).conclude(folder.model, result)
             return result
         with backend.applied(replace(config.hardware, threads=config.hardware.threads or ranks.threads())):
             strategy = backend.build_strategy(config, plan.blueprint, plan.objective, ranks)

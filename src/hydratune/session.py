@@ -12,8 +12,8 @@ from typing import Any
 from hydratune.backends.pytorch.models import export
 from hydratune.checkpoints import Checkpoints, Progress
 from hydratune.data.feed import Step
-from hydratune.data.tokens import Tokens
 from hydratune.errors import first_line
+from hydratune.evaluation import Evaluator
 from hydratune.hub import Publisher
 from hydratune.interrupts import Interrupts
 from hydratune.loop import Loop, is_finished
@@ -25,13 +25,8 @@ from hydratune.run_folder import RunFolder
 from hydratune.storage import write_record
 from hydratune.strategy import Backend, Ranks, Strategy
 from hydratune.tasks.base import Metrics
-from hydratune.tasks.diagnosis import diagnose
-from hydratune.tasks.language import LanguageTask
 
 log = logging.getLogger(__name__)
-
-SCORE_TOKENS = 32_768  # scored between two looks at whether to stop
-SAMPLE_TOKENS, SAMPLE_PROMPT_CHARS = 64, 200
 
 Pruner = Callable[[int, float], bool]  # from an evaluation's number and score to whether to give the run up
 
@@ -45,15 +40,13 @@ class Session:
         self.seconds: dict[str, float] = defaultdict(float)
         self.checkpoints = Checkpoints(folder.checkpoints, self.config.trainer.keep, ranks)
         self.progress = self.checkpoints.latest()
-        self.reporter = Reporter()
+        self.reporter, self.evaluator = Reporter(), Evaluator(plan.dataset, strategy, ranks)
         self.publisher = Publisher(self.config) if self.config.hub.repo and ranks.is_main else None
 
     def run(self, interrupts: Interrupts) -> dict[str, Any]:
         result = self._run_to_result(interrupts)
         if self.publisher:  # after the result is written, so that nothing here can undo it
-            with closing(self.publisher):
-                if result["status"] == "completed":
-                    self.publisher.push_result(self.folder.model, result)
+            self.publisher.conclude(self.folder.model, result)
         return result
 
     def _run_to_result(self, interrupts: Interrupts) -> dict[str, Any]:
@@ -102,50 +95,22 @@ class Session:
             loop.run(steps, progress)
         self.is_pruned = self.ranks.gather(self.is_pruned)[0]  # and the first rank has committed the last checkpoint
 
-    def _measure(self, split: str, should_stop: Callable[[], bool] = bool) -> Metrics | None:
-        tokens = self.plan.dataset.tokens[split]
-        size = max(SCORE_TOKENS * self.ranks.size * len(tokens) // len(tokens.ids), 1)
-
-        def chunks() -> Iterator[Tokens]:
-            for index, rows in enumerate(tokens.chunks(size)):
-                if should_stop():
-                    raise InterruptedError
-                self.reporter.scoring(split, index * size, len(tokens))
-                yield rows
-
-        task, examples = self.plan.dataset.task, self.plan.dataset.splits.examples[split]
-        try:
-            outcomes = task.all_outcomes(chunks(), self.strategy.score)
-        except InterruptedError:
-            return None
-        metrics = task.metrics(outcomes)
-        if not isinstance(task, LanguageTask) and math.isfinite(metrics["loss"]):
-            metrics["diagnosis"] = diagnose(task.kind, task.labels, outcomes, examples)
-        return metrics
-
     def _validate(self, should_stop: Callable[[], bool]) -> Metrics | None:
-        task, count = self.plan.dataset.task, self.config.trainer.samples
         started = time.monotonic()
-        metrics = self._measure("valid", should_stop)
-        if metrics and isinstance(task, LanguageTask) and count and self.ranks.is_main:
-            examples = self.plan.dataset.splits.examples["valid"][:count]
-            if task.kind == "text":
-                examples = [example._replace(text=example.text[:SAMPLE_PROMPT_CHARS]) for example in examples]
-            written = task.continuations(examples, partial(self.strategy.generate, max_new_tokens=SAMPLE_TOKENS))
-            metrics["samples"] = [
-                {"prompt": example.text, "generated": text, "expected": example.second or ""}
-                for example, text in zip(examples, written, strict=False)
-            ]
-        if metrics and self.pruner and self.ranks.is_main and math.isfinite(metrics["loss"]):
-            done = sum(event["split"] == "valid" for event in read_events(self.folder.metrics))
-            self.is_pruned = self.pruner(done + 1, metrics[self.plan.goal.metric])  # the next vote tells the others
+        metrics = self.evaluator.measure("valid", self.reporter, should_stop)
+        if metrics and self.ranks.is_main and math.isfinite(metrics["loss"]):
+            metrics |= self.evaluator.samples(self.config.trainer.samples)
+            if self.pruner:  # the next vote tells the other ranks
+                done = sum(event["split"] == "valid" for event in read_events(self.folder.metrics))
+                self.is_pruned = self.pruner(done + 1, metrics[self.plan.goal.metric])
         self.progress.validating_seconds += time.monotonic() - started
         return metrics
 
     def _save(self, progress: Progress) -> None:
         started = time.monotonic()
         self.checkpoints.save(self.strategy.save, progress)
-        progress.saving_seconds += time.monotonic() - started
+        progress.saving_seconds += (waited := time.monotonic() - started)
+        progress.seconds += waited
         if self.publisher and self.config.hub.every_save and not self._is_finished():
             self.checkpoints.wait()
             write = partial(export, self.plan.blueprint, self.checkpoints.path(progress.step))
@@ -160,7 +125,7 @@ class Session:
             log.info("Scoring the test split with the best model, from step %d.", best_step)
             with self._timed("testing"):
                 self.strategy.load(best, with_optimizer=False)
-                test = self._measure("test")
+                test = self.evaluator.measure("test", self.reporter)
             self.reporter.log(best_step, "test", test or {})
         if self.ranks.is_main:
             with self._timed("exporting"):

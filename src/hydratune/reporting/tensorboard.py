@@ -1,6 +1,7 @@
 """TensorBoard's event files, written without a tensor framework."""
 
 import time
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,9 @@ class Board:
             for key, value in flatten(config).items()
             if value is not None and key != "resume"
         }
-        self._write(hparams_pb(settings), 0, time.time())
+        run = folder.parent  # TensorBoard averages the runs that share a name
+        name = f"{run.parent.name}/{run.name} {zlib.crc32(bytes(run)):08x}"
+        self._write(hparams_pb(settings, trial_id=name), 0, time.time())
         for event in history:
             self.add(event)
 
