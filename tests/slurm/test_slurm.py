@@ -73,7 +73,7 @@ def test_a_sweep_is_one_array_with_the_local_scores_and_outlives_its_command(mod
         wait_until(lambda: read_result(tmp_path / "slurm/0").get("status") == "completed", process)
         process.kill()
     assert "finished before" in run("train", *on_slurm).stderr
-    logs = sorted(path.name for path in (tmp_path / "slurm/slurm").glob("[0-9]*"))
+    logs = sorted(path.name for path in (tmp_path / "slurm/slurm").glob("[0-9]*_*"))
     assert logs == [f"{logs[0].split('_')[0]}_{index}" for index in range(6)]
 
     run("train", *sweep, "hydra.sweep.dir=local")
