@@ -45,7 +45,7 @@ def slurm(*arguments):
 
 
 def sbatch(options, *arguments):
-    script = f"srun {shlex.join(command('train', *arguments))}"
+    script = f"srun {shlex.join(command('train', *arguments, 'hardware.threads=1'))}"
     return slurm("sbatch", "--parsable", "--open-mode=append", *options.split(), "--wrap", script)
 
 
