@@ -51,17 +51,23 @@ def requeue(signals: list[int]) -> None:
     if task := os.environ.get("SLURM_ARRAY_TASK_ID"):
         job = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{task}"
     try:
-        facts = dict(re.findall(r"(\w+)=(\S*)", _scontrol("show", "job", job)))
-        was_warned = signal.SIGUSR2 in signals or facts.get("PreemptTime", "None") != "None"
-        is_due = (was_warned and facts["JobState"] == "RUNNING") or facts["Reason"] == "TimeLimit"
-        if is_due and facts["BatchFlag"] != "0" and facts["Requeue"] == "1":
-            if int(facts["Restarts"]) >= MAX_RESTARTS:
-                log.warning("Job %s has restarted %d times, so it is not requeued again.", job, MAX_RESTARTS)
-                return
+        if _is_due(job, signals):
             log.info("Requeueing job %s.", job)
-            _scontrol("requeue", job)
+            refusal = subprocess.run(["scontrol", "requeue", job], capture_output=True, text=True, timeout=60).stderr
+            if refusal and _is_due(job, signals):  # else another rank was quicker
+                log.warning("Could not requeue job %s: %s", job, refusal.strip())
     except (OSError, subprocess.SubprocessError) as error:
         log.warning("Could not requeue job %s: %s", job, error)
+
+
+def _is_due(job: str, signals: list[int]) -> bool:
+    facts = dict(re.findall(r"(\w+)=(\S*)", _scontrol("show", "job", job)))
+    if int(facts["Restarts"]) >= MAX_RESTARTS:
+        log.warning("Job %s has restarted %d times, so it does not requeue itself again.", job, MAX_RESTARTS)
+        return False
+    was_warned = signal.SIGUSR2 in signals or facts.get("PreemptTime", "None") != "None"
+    is_ending = (was_warned and facts["JobState"] == "RUNNING") or facts["Reason"] == "TimeLimit"
+    return is_ending and facts["BatchFlag"] != "0" and facts["Requeue"] == "1"
 
 
 def _marker(work: str) -> str:
