@@ -73,10 +73,11 @@ def test_a_near_tie_is_settled_in_fp32(models):
     )
     rows = plan.dataset.tokens["test"]
     logits = exact.score(rows)
-    for strategy in (rounded, exact):  # row 7 now has its first two classes all but level
-        strategy.model.classifier.bias.data += torch.tensor([9 + logits[7, 1] - logits[7, 0] + 1e-5, 9, 0, 0])
+    row = int(np.argmax(logits[:, 1] - logits[:, 0]))  # an outlier, so that few other rows come as close
+    for strategy in (rounded, exact):  # it now has its first two classes all but level
+        strategy.model.classifier.bias.data += torch.tensor([9 + logits[row, 1] - logits[row, 0] + 1e-5, 9, 0, 0])
     errors = np.abs(rounded.score(rows) - exact.score(rows)).max(1)
-    assert errors[7] < 1e-5 < np.median(errors)
+    assert errors[row] < 1e-5 < np.median(errors)
 
 
 def limit_memory(strategy, tokens):
