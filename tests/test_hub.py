@@ -9,7 +9,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 import transformers as hf
 
+import hydratune
 from helpers import DEMO, run, settings
+from hydratune.fetching import fetch
 
 TOKEN, COMMIT = "hf_madeUpForThisTest", "1" * 40
 CARD = {
@@ -159,3 +161,12 @@ def test_a_stream_from_the_hub(models, tmp_path, hub):
     )
     result = json.loads((tmp_path / "run/result.json").read_text())
     assert (result["steps"], result["data"]["rows_read"], result["test"]["examples"]) == (20, 240, 60)
+
+
+def test_a_model_that_has_left_the_cache_is_downloaded_again(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    config = hydratune.compose("model=tiny", "trainer=smoke", "data.limit=8")
+    fetch(config)
+    [weights] = tmp_path.glob("hub/*/snapshots/*/model.safetensors")
+    weights.resolve().unlink()
+    assert hydratune.train(config, tmp_path / "run")["status"] == "completed"

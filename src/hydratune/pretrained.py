@@ -1,20 +1,17 @@
 """A model's architecture and tokenizer: everything about it but the weights."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import transformers as hf
-from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
-from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
 from hydratune.config.schema import DataConfig, ModelConfig, ScratchConfig
 from hydratune.data.labels import Labels
-from hydratune.data.sources import is_hub_id
-from hydratune.errors import UserError, first_line
+from hydratune.errors import UserError
+from hydratune.loading import loading
 
 PROBLEM_TYPES = {
     "classification": "single_label_classification",
@@ -41,38 +38,6 @@ class Base:
         with loading(str(folder)):
             architecture = hf.AutoConfig.from_pretrained(folder, trust_remote_code=False)
             return cls(architecture, hf.AutoTokenizer.from_pretrained(folder, trust_remote_code=False), revision)
-
-
-@contextmanager
-def loading(name: str) -> Iterator[None]:
-    """Keep transformers quiet while it loads, and from waiting on the hub. Its failures become one message."""
-    hf.logging.set_verbosity_error()
-    hf.logging.disable_progress_bar()
-    was_offline, is_silent = constants.HF_HUB_OFFLINE, is_hub_id(name) and not _hub_answers(name)
-    constants.HF_HUB_OFFLINE = was_offline or is_silent  # straight to the cache, instead of retrying for minutes
-    try:
-        yield
-    except (OSError, ValueError) as error:
-        if is_silent and isinstance(error.__cause__, LocalEntryNotFoundError):
-            raise UserError(
-                f"Cannot load the model {name}: the hub does not answer, and the model is not in its cache. "
-                "Check the network, or run experiments.fetch where there is one."
-            ) from error
-        pickled = "safetensors" in str(error)
-        raise UserError(
-            f"Cannot load the model {name}: {first_line(error)} model.name takes a hub id or a folder."
-            + " If it has only pytorch_model.bin and you trust it, set model.allow_pickle=true." * pickled
-        ) from error
-    finally:
-        constants.HF_HUB_OFFLINE = was_offline
-
-
-def _hub_answers(name: str) -> bool:
-    try:
-        get_hf_file_metadata(hf_hub_url(name, "config.json"), timeout=constants.HF_HUB_ETAG_TIMEOUT)
-    except Exception as error:  # the client's errors share no base with those of its HTTP library
-        return isinstance(error, HfHubHTTPError)
-    return True
 
 
 def load_base(model: ModelConfig, data: DataConfig, labels: Labels, training_texts: Iterable[str]) -> Base:
@@ -111,11 +76,12 @@ def architecture_of(model: ModelConfig) -> Any:
 
 
 def _pretrained(name: str, revision: str | None) -> Base:
-    with loading(name):
-        if Path(name).is_dir():
-            revision = None
-        else:  # pinned, so that weights, tokenizer and a later resume all come from one commit
+    if Path(name).is_dir():
+        revision = None
+    else:  # pinned, so that weights, tokenizer and a later resume all come from one commit
+        with loading(name):
             revision = Path(hf.utils.cached_file(name, "config.json", revision=revision)).parent.name
+    with loading(name, revision, "tokenizer"):
         options: dict[str, Any] = {"revision": revision, "trust_remote_code": False}
         architecture = hf.AutoConfig.from_pretrained(name, **options)
         if architecture.model_type in ("gpt2", "distilbert"):

@@ -17,7 +17,7 @@ from torch import nn
 from hydratune.backends.pytorch.tensors import load_tensors
 from hydratune.config.schema import LoraConfig
 from hydratune.errors import UserError, first_line
-from hydratune.pretrained import loading
+from hydratune.loading import loading
 from hydratune.storage import atomic
 from hydratune.strategy import Blueprint
 
@@ -63,7 +63,7 @@ def download_weights(blueprint: Blueprint) -> None:
 
 def _load_pretrained(blueprint: Blueprint, device_map: dict[str, str] | None) -> tuple[Any, dict[str, Any]]:
     settings = blueprint.settings
-    with loading(str(settings.name)):
+    with loading(str(settings.name), blueprint.base.revision, "any weights" if settings.allow_pickle else "weights"):
         return auto_class(blueprint.is_language).from_pretrained(
             settings.name,
             config=copy.deepcopy(blueprint.base.architecture),
