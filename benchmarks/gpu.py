@@ -4,7 +4,7 @@
     python benchmarks/gpu.py                     # on the GPU machine, with benchmarks/bundle/ copied along
 
 The bundle holds model configs, tokenizers, a sample of each data set and Hydra. Weights are random. The machine needs
-torch, transformers, accelerate, peft, pandas, pyarrow, scikit-learn, pytest and hypothesis.
+torch, transformers, accelerate, peft, pandas, pyarrow, scikit-learn, tensorboard, pytest and hypothesis.
 """
 
 import argparse
@@ -39,7 +39,7 @@ def make_bundle(data: Path) -> None:
             table.to_json(path, orient="records", lines=True)
         else:
             table.to_csv(path, sep="\t" if path.suffix == ".tsv" else ",", index=False)
-    pure_python = ["hydra-core", "omegaconf", "antlr4-python3-runtime"]
+    pure_python = ["hydra-core", "hydra-submitit-launcher", "omegaconf", "antlr4-python3-runtime"]
     options = ["--quiet", "--no-deps", "--no-compile", "--upgrade", f"--constraint={ROOT / 'constraints.txt'}"]
     subprocess.run(
         [sys.executable, "-m", "pip", "install", *options, f"--target={BUNDLE / 'site'}", *pure_python], check=True
@@ -67,7 +67,7 @@ def main() -> None:
         parser.error(f"{BUNDLE} is missing: make it with --bundle-from")
 
     deadline = time.monotonic() + LIMIT_SECONDS
-    paths = [BUNDLE / "site", ROOT / "src", os.environ.get("PYTHONPATH")]
+    paths = [ROOT / "src", ROOT, BUNDLE / "site", os.environ.get("PYTHONPATH")]
     os.environ |= {"HF_HUB_OFFLINE": "1", "PYTHONPATH": os.pathsep.join(str(path) for path in paths if path)}
     tests = [sys.executable, "-m", "pytest", "-q", "-rf", "--tb=short", "tests/test_packed.py", "tests/test_steps.py"]
     met = [subprocess.run(tests, cwd=ROOT, timeout=LIMIT_SECONDS).returncode == 0]

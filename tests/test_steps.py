@@ -9,7 +9,7 @@ import transformers as hf
 from torch.nn import functional
 
 import hydratune
-from helpers import assert_same_weights, demo_rows, settings, write_csv, write_questions
+from helpers import assert_same_weights, demo_rows, losses, settings, train, write_csv, write_questions
 from hydratune.backends.pytorch.losses import summed_loss
 from hydratune.backends.pytorch.models import build_model, trained_parameters
 from hydratune.backends.pytorch.optimizer import AdamW
@@ -65,6 +65,14 @@ def test_steps_equal_a_plain_loop(models, tmp_path, family, override, device):
         optimizer.zero_grad()
         assert float(strategy.train_step(step, LR)) == pytest.approx(loss.item(), abs=1e-5)
     assert_same_weights(strategy.parameters, weights, 1e-5)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=GPU)])
+def test_a_sweeps_forked_job_can_use_the_device(models, tmp_path, device):
+    arguments = [models("bert"), "trainer=smoke", "model.dropout=0", f"hardware.device={device}"]
+    assert train(tmp_path / "forked", *arguments, isolated=True)["devices"][0]["device"] == device
+    train(tmp_path / "here", *arguments)
+    assert losses(tmp_path / "forked") == pytest.approx(losses(tmp_path / "here"), abs=1e-5)
 
 
 def test_a_near_tie_is_settled_in_fp32(models):

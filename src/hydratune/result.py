@@ -1,7 +1,7 @@
 """What result.json holds."""
 
 import platform
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 from hydratune.checkpoints import Progress
@@ -39,8 +39,15 @@ def describe_run(
         "saving_seconds": round(progress.saving_seconds, 2),
         "seconds": {phase: round(spent, 2) for phase, spent in phases.items()},
         "devices": devices,
-        "versions": {"python": platform.python_version()} | {name: version(name) for name in LIBRARIES},
+        "versions": {"python": platform.python_version()} | {name: _version(name) for name in LIBRARIES},
     }
+
+
+def _version(library: str) -> str | None:
+    try:
+        return version(library)
+    except PackageNotFoundError:  # as in a checkout that was put on the path, not installed
+        return None
 
 
 def _figures(metrics: Metrics | None) -> Metrics | None:
