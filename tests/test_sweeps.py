@@ -84,6 +84,9 @@ def test_every_job_is_checked_before_the_first_starts(sweep, tmp_path):
     assert "more than 10,000 jobs" in sweep("seed=range(0,1000000000)")
     assert "trainer.lr must be above 0" in sweep("hydra/sweeper=optuna", "trainer.lr=interval(0,1)")
     assert "luckiest" in sweep("hydra/sweeper=optuna", "seed=1,2")
+    assert "whole minutes" in sweep(
+        "hydra/launcher=slurm", "hydra.launcher.dry_run=true", "hydra.launcher.timeout_min=4h"
+    )
     assert not (tmp_path / "sweep").exists()
 
 
@@ -114,6 +117,17 @@ def test_a_killed_ddp_sweep_resumes_its_broken_job_and_repeats_no_finished_one(s
     assert (tmp_path / "sweep/1/metrics.jsonl").read_text().startswith(first_line)  # with its time
     train(tmp_path / "alone", models("bert"), "trainer=smoke", *jobs[1:], "seed=2")
     assert_same_run(tmp_path / "sweep/1", tmp_path / "alone")
+
+
+def test_a_job_made_longer_by_hand_no_longer_stands_for_its_old_settings(sweep, models, tmp_path):
+    assert sweep("seed=1") is None
+    train(None, models("bert"), "trainer=smoke", "seed=1", "trainer.max_steps=6", "resume=sweep/0")
+    assert sweep("seed=1") is None
+    jobs = rows_of(tmp_path / "sweep/jobs.csv")
+    assert {job["folder"]: (job["trainer.max_steps"], job["steps"]) for job in jobs} == {
+        "0": ("6", "6"),
+        "1": ("4", "4"),
+    }
 
 
 def test_old_scores_are_not_reported_for_changed_rows(sweep, tmp_path):

@@ -1,6 +1,8 @@
 """Around each `from_pretrained`: no chatter, no needless waiting on the hub, and failures as one message."""
 
 import hashlib
+import logging
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -23,8 +25,11 @@ def loading(name: str, commit: str | None = None, part: str = "") -> Iterator[No
     is_silent = not is_known and is_hub_id(name) and not _hub_answers(name)
     was_offline = constants.HF_HUB_OFFLINE
     constants.HF_HUB_OFFLINE = was_offline or is_known or is_silent  # the client would retry for minutes
+    logging.getLogger("accelerate.big_modeling").setLevel(logging.ERROR)  # it takes a pipeline's stage for offloading
     try:
-        yield
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The following device_map keys")
+            yield
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot load the model {name}: {_explained(error, is_silent)}") from error
     finally:

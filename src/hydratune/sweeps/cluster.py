@@ -71,6 +71,12 @@ def run_on_cluster(call: Callable[..., Any], submissions: Sequence[Submission], 
     """Submit an array for each kind of hardware, and wait. A job that is still queued is not submitted again."""
     given = {key: value for key, value in settings.items() if value is not None and key != "mode"}
     logs, is_dry_run = Path(given.pop("submitit_folder")), given.pop("dry_run")
+    minutes, warning = given.get("timeout_min"), given.get("signal_delay_s")
+    if not (isinstance(minutes, int) and isinstance(warning, int) and 0 < warning < 60 * minutes):
+        raise UserError(
+            "hydra.launcher.timeout_min takes whole minutes, and hydra.launcher.signal_delay_s fewer seconds than "
+            f"those, not {minutes} and {warning}."
+        )
     queued = set() if is_dry_run else _queued()
     arrays: dict[str, tuple[dict[str, Any], list[Submission]]] = {}
     for each in submissions:

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from hydratune.config.resuming import recipe
 from hydratune.config.schema import Config, from_dict
 from hydratune.errors import UserError, first_line
 from hydratune.placement import ALONE, launched_placement
@@ -31,7 +32,7 @@ class Job:
         """The job in a folder. A run that no sweep started counts as one too."""
         folder = RunFolder(path)
         if not (path / JOB_FILE).exists():
-            return cls(folder, folder.read().config)
+            return cls(folder, replace(folder.read().config, resume=None))
         record = read_record(path / JOB_FILE)
         return cls(folder, from_dict(Config, record["config"]), record["keep_checkpoints"], record["pruning"])
 
@@ -42,7 +43,7 @@ class Job:
 
     @property
     def status(self) -> str:
-        return self.folder.read_result().get("status", "interrupted" if self.folder.record.exists() else "waiting")
+        return self.folder.read_result().get("status", "unfinished" if self.folder.record.exists() else "not started")
 
     def run(self) -> dict[str, Any]:
         """Train, or go on from the last checkpoint. A failure is recorded before it is raised."""
@@ -88,6 +89,8 @@ def find_jobs(root: Path) -> list[Job]:
         try:
             job = Job.read(folder)
             job.folder.read_result()
+            if job.folder.record.exists() and recipe(stored := job.folder.read().config) != recipe(job.config):
+                job.config = replace(stored, resume=None)  # its user has since made it longer, so it is another job
             jobs.append(job)
         except DamagedRecord as error:
             log.warning("A job is passed over: %s", error)

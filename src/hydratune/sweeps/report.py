@@ -135,7 +135,7 @@ def _unfinished_jobs(summary: Summary, root: Path) -> list[dict[str, str]]:
     return [
         {
             "folder": str(trial.job.folder.path.relative_to(root)),
-            "name": f"{setting.name} seed={trial.job.config.seed}",
+            "name": f"{setting.name} seed={trial.job.config.seed}".strip(),
             "status": trial.status,
             "detail": detail(trial),
         }

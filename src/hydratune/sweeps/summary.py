@@ -70,7 +70,7 @@ class Setting:
 
     @property
     def name(self) -> str:
-        return " ".join(f"{key}={shown(value)}" for key, value in self.values.items()) or "all jobs"
+        return " ".join(f"{key}={shown(value)}" for key, value in self.values.items())
 
     @property
     def completed(self) -> list[Trial]:
