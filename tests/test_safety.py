@@ -48,6 +48,7 @@ def test_a_stored_run_of_format_version_1_opens_whole(tmp_path):
         ("trainer", "extra_metrics", ["someone/metric"]),
         ("model", "allow_pickle", True),
         ("hub", "repo", "someone/else"),
+        ("hub", "private", False),
     ],
 )
 def test_a_strangers_run_names_no_code_without_consent(tmp_path, group, key, value):
