@@ -9,11 +9,12 @@ from safetensors.torch import load_file
 
 import hydratune
 from helpers import DEMO, ROOT, assert_same_weights, last_weights, losses, read_jsonl, read_result, run, train
-from hydratune.config.schema import DataConfig, EvalConfig, HardwareConfig, PredictConfig
+from hydratune.config.schema import Config, DataConfig, EvalConfig, HardwareConfig, HubConfig, PredictConfig
 from hydratune.errors import UserError
 from hydratune.inference import evaluate, predict
 from hydratune.settings import settled
 from hydratune.sweeps.report import report
+from hydratune.trust import check_trusted, remember
 
 FP32 = HardwareConfig(device="cpu", precision="fp32")
 
@@ -51,7 +52,8 @@ def test_a_stored_run_of_format_version_1_opens_whole(tmp_path):
         ("hub", "private", False),
     ],
 )
-def test_a_strangers_run_names_no_code_without_consent(tmp_path, group, key, value):
+def test_a_strangers_run_names_no_code_without_consent(tmp_path, monkeypatch, group, key, value):
+    monkeypatch.setenv("HYDRATUNE_CACHE", str(tmp_path / "cache"))  # in which no other test has agreed to anything
     folder = shutil.copytree(ROOT / "tests/stored/version-1", tmp_path / "run")
     record = json.loads((folder / "run.json").read_text())
     record["config"][group][key] = value
@@ -62,6 +64,13 @@ def test_a_strangers_run_names_no_code_without_consent(tmp_path, group, key, val
     if key == "source":
         with pytest.raises(UserError, match="trust=true"):
             evaluate(EvalConfig(str(folder)), [])
+
+
+def test_consent_to_publish_one_repository_covers_no_other():
+    remember(Config(hub=HubConfig(repo="me/open", private=False)))
+    check_trusted(Config(hub=HubConfig(repo="me/open", private=False)), [])
+    with pytest.raises(UserError, match=r"hub\.private"):
+        check_trusted(Config(hub=HubConfig(repo="me/secret", private=False)), ["hub.repo"])
 
 
 def test_ones_own_code_needs_no_consent(models, tmp_path):

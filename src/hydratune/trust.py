@@ -34,7 +34,7 @@ def _risky_settings(config: Config) -> dict[str, Any]:
         "trainer.extra_metrics": config.trainer.extra_metrics,
         "model.allow_pickle": config.model.allow_pickle and f"true for {config.model.name}",
         "hub.repo": config.hub.repo,
-        "hub.private": not config.hub.private and "false",
+        "hub.private": not config.hub.private and f"false for {config.hub.repo}",
     }
     return {key: value for key, value in settings.items() if value}
 
