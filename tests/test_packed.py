@@ -15,9 +15,10 @@ from helpers import architecture, is_decoder, random_rows
 from hydratune.backends.pytorch.losses import summed_loss
 from hydratune.backends.pytorch.networks import PaddedNetwork, choose_network, packing_obstacle
 from hydratune.backends.pytorch.packed import onednn
-from hydratune.backends.pytorch.packed.attention import _ExplicitAttention
 from hydratune.backends.pytorch.packed.dropout import noise
+from hydratune.backends.pytorch.packed.explicit import ExplicitAttention
 from hydratune.backends.pytorch.packed.network import PackedNetwork
+from hydratune.backends.pytorch.packed.pack import Pack
 from hydratune.backends.pytorch.packed.windows import lay_out
 from hydratune.config.schema import HardwareConfig
 from hydratune.strategy import Objective
@@ -178,18 +179,18 @@ def test_each_dropout_is_as_strong_as_the_stock_models(family, rate):
 
 
 def test_attention_with_dropout_has_the_gradient_of_its_formula():
+    rows = random_rows([60, 5, 20, 31, 9])  # windows of two widths, spare slots and filler tokens
+    pack = Pack(rows, rows.offsets[:-1], CPU, torch.float64, training=True, fused=False)
+    biases = pack.biases(causal=True, reach=None)
+
+    def attend(qkv, rate=0.25):
+        torch.manual_seed(1)
+        return ExplicitAttention.apply(qkv, pack, biases, 0.3, rate)
+
     torch.manual_seed(0)
-    inputs = [torch.randn(2, 3, 16, 8, requires_grad=True) for _ in range(3)]
-    bias, upstream = torch.full((16, 16), -torch.inf).triu(1), torch.randn(2, 3, 16, 8)
-    torch.manual_seed(1)
-    ours = _ExplicitAttention.apply(*inputs, bias, 0.3, 0.25)
-    torch.manual_seed(1)
-    weights = (inputs[0] @ inputs[1].mT * 0.3 + bias).softmax(-1)
-    plain = (weights * noise(weights, 0.25)) @ inputs[2]
-    torch.testing.assert_close(ours, plain)
-    torch.testing.assert_close(
-        torch.autograd.grad(ours, inputs, upstream), torch.autograd.grad(plain, inputs, upstream)
-    )
+    qkv = torch.randn(len(pack.ids_T), 6, 4, dtype=torch.float64, requires_grad=True)
+    assert not torch.allclose(attend(qkv), attend(qkv, rate=0.0))
+    assert torch.autograd.gradcheck(attend, qkv, fast_mode=True)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -205,11 +206,32 @@ def test_dropout_masks_are_fair_and_uncorrelated(dtype):
     assert (torch.corrcoef(torch.stack(dropped)) - torch.eye(len(dropped))).abs().max() < five_sigma
 
 
+def test_a_mask_does_not_depend_on_those_drawn_before():
+    def draw(size):
+        torch.manual_seed(0)
+        return noise(torch.empty(size), 0.37)
+
+    short = draw(1000).clone()
+    assert torch.equal(draw(9_000_000)[:1000], short) and torch.equal(draw(1000), short)
+
+
+@pytest.mark.parametrize("mkl_is_at_home", [False, True])
+@pytest.mark.parametrize(("family", "lora"), [("bert", False), ("bert", True), ("gpt2", False)])
+def test_either_makers_processor_gives_the_stock_gradients(monkeypatch, family, lora, mkl_is_at_home):
+    monkeypatch.setattr(onednn, "_mkl_is_at_home", lambda: mkl_is_at_home)
+    model, rows = build(family, family == "gpt2", lora=lora), random_rows(LENGTHS, language=family == "gpt2")
+    stock, network = copy.deepcopy(model), packed(model)
+    for _ in range(2):  # the second is added to the first
+        ours, exact = gradients(model, our_outputs(network, rows)[1]), gradients(stock, stock_outputs(stock, rows)[1])
+    torch.testing.assert_close(ours, exact, atol=1e-5, rtol=1e-4)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_private_operators_equal_public_ones(dtype):
+def test_private_operators_equal_public_ones(monkeypatch, dtype):
+    monkeypatch.setattr(onednn, "_mkl_is_at_home", lambda: False)
     torch.manual_seed(0)
     inputs, weight, bias = torch.randn(37, 24).to(dtype), torch.randn(24, 50).to(dtype).T, torch.randn(50).to(dtype)
-    for matrix in (weight, onednn.prepack(weight)):
+    for matrix in (weight, onednn.prepack(weight) if onednn.serves(CPU, dtype) else weight):
         torch.testing.assert_close(
             onednn.linear(inputs, matrix, bias), torch.nn.functional.linear(inputs, weight, bias)
         )

@@ -48,3 +48,11 @@ def add_gradient(parameter: Tensor, gradient: Tensor) -> None:
             total.add_(part)
     else:
         parameter.grad.add_(gradient)
+
+
+def add_product(parameter: Tensor, left: Tensor, right: Tensor) -> None:
+    """`add_gradient(parameter, left @ right)`, with the product never stored."""
+    if parameter.grad is None:
+        parameter.grad = left @ right
+    else:
+        parameter.grad.addmm_(left, right, beta=0 if vars(parameter).pop(STALE, False) else 1)

@@ -1,39 +1,29 @@
-"""Dropout from bulk random bits. On a CPU, torch's own costs more than the attention that it is applied to."""
-
-from functools import cache
+"""Dropout whose masks cost nothing to draw. On a CPU, torch's own costs more than the attention it is applied to."""
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-BLOCK = 1 << 20
-SAME_WIDTH_INTEGERS = {2: torch.int16, 4: torch.int32}
+OFFSETS = 1 << 22
 
-
-@cache
-def _tables(integer: torch.dtype) -> Tensor:
-    bits = np.random.SFC64(0).random_raw(BLOCK * integer.itemsize // 2)
-    return torch.from_numpy(bits.view(np.int64)).view(integer).view(2, 2 * BLOCK)
+_tapes: dict[tuple[float, torch.dtype], Tensor] = {}
 
 
 def noise(like: Tensor, rate: float) -> Tensor:
-    """What dropout multiplies by: 0 with probability `rate`, to within 1 in 100,000, and else 1 / (1 - rate).
+    """What dropout multiplies by: 0 with probability `rate`, and else 1 / (1 - rate). It must not be written to.
 
-    The bits are tabulation hashing: the XOR of two fixed random tables, each read from a fresh random offset. They are
-    uniform and pairwise independent, within a mask and between masks, and come at the speed of memory. The offsets
-    come from torch's generator, so seeding it, or recomputing activations, gives the same masks.
+    A mask is a stretch of one long tape of independent draws, from a random offset. So its elements are independent,
+    and two masks are uncorrelated unless they have the same of four million offsets. The offset comes from torch's
+    generator, so seeding it, or recomputing activations, gives the same masks.
     """
-    integer = SAME_WIDTH_INTEGERS[like.dtype.itemsize]
-    (first, second), limits = _tables(integer), torch.iinfo(integer)
-    threshold = min(limits.min + round(rate * 2**limits.bits), limits.max)
-    kept = torch.tensor(1 / (1 - rate), dtype=like.dtype).view(integer).item()
-    mask = torch.empty(like.numel(), dtype=integer)
-    for block in mask.split(BLOCK):
-        here, there = torch.randint(BLOCK, (2,)).tolist()
-        torch.bitwise_xor(first[here : here + len(block)], second[there : there + len(block)], out=block)
-        block.ge_(threshold).mul_(kept)
-    return mask.view(like.dtype).view(like.shape)
+    key, needed = (rate, like.dtype), OFFSETS + like.numel()
+    if len(_tapes.get(key, ())) < needed:
+        # From a fixed seed, so that a longer tape begins as the shorter one did.
+        draws = np.random.default_rng(0).random(needed + -needed % OFFSETS, np.float32)
+        _tapes[key] = torch.from_numpy(draws).ge_(rate).div_(1 - rate).to(like.dtype)
+    offset = int(torch.randint(OFFSETS, ()))
+    return _tapes[key][offset : offset + like.numel()].view(like.shape)
 
 
 def dropout(values: Tensor, rate: float) -> Tensor:

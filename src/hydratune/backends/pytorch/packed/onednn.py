@@ -13,29 +13,35 @@ def cpu_has_bf16() -> bool:
     return any(getattr(torch.cpu, probe, bool)() for probe in probes)
 
 
+def serves(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether oneDNN's own operators are the fastest way to multiply there."""
+    return device.type == "cpu" and _works(dtype) and not (dtype == torch.float32 and _mkl_is_at_home())
+
+
+@cache
+def _mkl_is_at_home() -> bool:
+    """torch's fp32 products are MKL's: up to 2.7 times as fast as oneDNN on Intel, and half as fast on AMD."""
+    return torch.backends.mkl.is_available() and "Intel" in torch.cpu.get_capabilities()["cpu_name"]
+
+
 @cache
 def _works(dtype: torch.dtype) -> bool:
     try:
         ones = torch.ones(2, 2, dtype=dtype, device="cpu")
-        packed = torch.ops.mkldnn._reorder_linear_weight(ones, 2)
-        return torch.equal(torch.ops.mkldnn._linear_pointwise(ones, packed, None, "none", [], ""), ones + ones)
+        return torch.equal(torch.ops.mkldnn._linear_pointwise(ones, prepack(ones), None, "none", [], ""), ones + ones)
     except (AttributeError, RuntimeError):
         return False
 
 
 def prepack(weight: Tensor) -> Tensor:
     """A weight laid out once as oneDNN reads it, instead of at each product. Only `linear` can use the result."""
-    usable = weight.is_cpu and _works(weight.dtype)
-    return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 1024) if usable else weight
+    return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 1024)
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`inputs @ weight.T + bias`, with no gradient.
-
-    torch would add the bias in a pass of its own, and in fp32 use MKL, which runs at half speed on AMD processors.
-    """
+    """`inputs @ weight.T + bias`, with no gradient. torch would add the bias in a pass of its own."""
     if weight.is_mkldnn or (
-        weight.is_cpu and (weight.dtype == torch.float32 or weight.is_contiguous()) and _works(weight.dtype)
+        serves(weight.device, weight.dtype) and (weight.dtype == torch.float32 or weight.is_contiguous())
     ):
         return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
     return functional.linear(inputs, weight, bias)

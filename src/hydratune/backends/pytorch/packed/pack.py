@@ -55,7 +55,7 @@ class Pack:
                 allowed_WLL.tril_()
             if reach is not None:
                 allowed_WLL.tril_(reach).triu_(-reach)
-            return torch.full_like(allowed_WLL, -torch.inf, dtype=self.dtype).masked_fill_(allowed_WLL, 0)[:, None]
+            return torch.full_like(allowed_WLL, -torch.inf, dtype=self.dtype).masked_fill_(allowed_WLL, 0)
 
         return self.shared((causal, reach), lambda: [bias(example_WL) for example_WL in self.split(self.example_S)])
 

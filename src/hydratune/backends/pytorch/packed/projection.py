@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from hydratune.backends.pytorch.gradients import add_gradient
+from hydratune.backends.pytorch.gradients import add_gradient, add_product
 from hydratune.backends.pytorch.packed import onednn
 from hydratune.backends.pytorch.packed.dropout import dropout
 from hydratune.backends.pytorch.packed.pack import Pack
@@ -47,19 +47,35 @@ class Projection:
     def product(self, inputs_TC: Tensor) -> Tensor:
         return onednn.linear(inputs_TC, self.matrix(inputs_TC.dtype), self.bias(inputs_TC.dtype))
 
+    def add_gradients(self, inputs_TC: Tensor, grad_TC: Tensor) -> None:
+        def factors(grad_TC: Tensor) -> tuple[Tensor, Tensor]:
+            return (inputs_TC.T, grad_TC) if self.transposed else (grad_TC.T, inputs_TC)
+
+        axis = int(self.transposed)
+        if grad_TC.dtype == torch.float32 and not onednn.serves(grad_TC.device, grad_TC.dtype):
+            for weight, part_TC in zip(self.weights, grad_TC.split(self.widths, dim=1), strict=True):
+                add_product(weight, *factors(part_TC[:, : weight.shape[axis]]))
+        else:
+            left, right = factors(grad_TC)
+            for weight, part in zip(self.weights, onednn.linear(left, right.T).split(self.widths, axis), strict=True):
+                add_gradient(weight, part[: len(weight)])
+        if self.biases:
+            for bias, part in zip(self.biases, grad_TC.sum(0).split(self.widths), strict=True):
+                add_gradient(bias, part)
+
     def weights_changed(self) -> None:
         if self.trains:
             self._copies.clear()
 
     def matrix(self, dtype: torch.dtype, backward: bool = False) -> Tensor:
         """The weights for `onednn.linear`, as (out, in) or, `backward`, as (in, out). Frozen ones are prepacked."""
-        key = "trained" if self.trains else "backward" if backward else "forward"
-        if key not in self._copies:
-            if self.trains:
-                self._copies[key] = self._spare = self._joined(dtype, self._spare)
-            else:
+        if not self.trains and onednn.serves(self.bases[0].weight.device, dtype):
+            if (key := "backward" if backward else "forward") not in self._copies:
                 self._copies[key] = onednn.prepack(self._joined(dtype).T if backward else self._joined(dtype))
-        return self._copies[key].T if self.trains and backward else self._copies[key]
+            return self._copies[key]
+        if "plain" not in self._copies:
+            self._copies["plain"] = self._spare = self._joined(dtype, self._spare)
+        return self._copies["plain"].T if backward else self._copies["plain"]
 
     def bias(self, dtype: torch.dtype) -> Tensor | None:
         if "bias" not in self._copies:
@@ -132,11 +148,5 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, grad_TC: Tensor) -> tuple[None, Tensor, None]:
         projection = ctx.projection
         if projection.trains:
-            (inputs_TC,) = ctx.saved_tensors
-            left_TC, right_TC = (inputs_TC, grad_TC) if projection.transposed else (grad_TC, inputs_TC)
-            grads = onednn.linear(left_TC.T, right_TC.T).split(projection.widths, dim=int(projection.transposed))
-            if projection.biases:
-                grads += grad_TC.sum(0).split(projection.widths)
-            for parameter, grad in zip(projection.weights + projection.biases, grads, strict=True):
-                add_gradient(parameter, grad[: len(parameter)])
+            projection.add_gradients(ctx.saved_tensors[0], grad_TC)
         return None, onednn.linear(grad_TC, projection.matrix(grad_TC.dtype, backward=True)), None
