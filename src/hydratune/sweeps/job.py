@@ -48,7 +48,7 @@ class Job:
     def run(self) -> dict[str, Any]:
         """Train, or go on from the last checkpoint. A failure is recorded before it is raised."""
         is_main = (launched_placement() or ALONE).rank == 0  # under a launcher, every task comes here
-        if is_main:
+        if is_main:  # a requeued job comes here without its sweep
             self.folder.clear_failure()
         try:
             result = self._train()

@@ -64,7 +64,7 @@ class Sweep:
         self.folder = slurm.folder_before_restart(self.folder, repr(self.arguments)) or self.folder
         master.hydra.sweep.dir = str(self.folder).replace("${", r"\${")
         self.is_dry_run = getattr(launcher, "is_dry_run", False)
-        self.jobs = find_jobs(self.folder)
+        self.jobs = {job.folder.path: job for job in find_jobs(self.folder)}
         self.requested: dict[Path, Job] = {}
         self._checked_rows: dict[str, dict[str, str]] = {}
 
@@ -102,10 +102,10 @@ class Sweep:
 
     def place(self, points: list[Point], keep_checkpoints: bool, loosely: bool) -> list[Job]:
         """Each point's job: one with the same settings, or `loosely` with the same recipe, or else a new one."""
-        exact = {repr(job.config): job for job in self.jobs}
+        exact = {repr(job.config): job for job in self.jobs.values()}
         taken = {exact[key].folder.path for point in points if (key := repr(point.config)) in exact}
         spare: dict[str, list[Job]] = {}
-        for job in self.jobs:
+        for job in self.jobs.values():
             if loosely and job.folder.path not in taken and not job.config.resume:
                 spare.setdefault(repr(recipe(job.config)), []).append(job)
         for point in points:
@@ -133,7 +133,7 @@ class Sweep:
         for point, job in due.values():
             if not self.is_dry_run:
                 job.write()
-                job.folder.clear_failure()
+                job.folder.clear_failure()  # or one that never starts would show its old error
             place = {"dir": self.folder, "subdir": job.folder.path.relative_to(self.folder)}
             batch.append([*point.overrides, *(f"hydra.sweep.{k}={value_text(str(v))}" for k, v in place.items())])
         if batch:
@@ -142,15 +142,13 @@ class Sweep:
 
     def _new_job(self, point: Point) -> Job:
         """Its folder is Hydra's `sweep.subdir`, with a number that no earlier job has."""
-        taken = {job.folder.path for job in self.jobs}
         for number in count(len(self.jobs)):
             with open_dict(point.composed):
                 point.composed.hydra.job.num = point.composed.hydra.job.id = number
             name = str(point.composed.hydra.sweep.subdir)
             for path in (self.folder / name, self.folder / f"{name}-{number}"):
-                if path not in taken and not path.exists():
-                    self.jobs.append(job := Job(RunFolder(path), point.config))
-                    return job
+                if path not in self.jobs and not path.exists():
+                    return self.jobs.setdefault(path, Job(RunFolder(path), point.config))
         raise AssertionError
 
     def _check_same_rows(self, job: Job) -> None:
