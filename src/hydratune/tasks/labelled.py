@@ -44,7 +44,11 @@ class LabelledTask(Task):
         from sklearn.metrics import precision_recall_fscore_support
 
         figures = precision_recall_fscore_support(
-            outcomes.expected, outcomes.predicted, labels=np.arange(len(self.labels)), zero_division=np.nan
+            outcomes.expected,
+            outcomes.predicted,
+            labels=np.arange(len(self.labels)),
+            average=None,
+            zero_division=np.nan,
         )
         # A class that is neither present nor predicted has no F1, and stays out of the mean.
         per_class = {
