@@ -36,6 +36,10 @@ class Clock(hf.TrainerCallback):
             self.marks.append(device_time())
 
 
+def has_bf16() -> bool:
+    return torch.cuda.is_available() or cpu_has_bf16()
+
+
 def typical_batches(lengths: list[int], size: int, count: int, grouped: bool) -> list[int]:
     """Pick rows so that a short run sees the padding of a whole epoch.
 
@@ -92,7 +96,7 @@ def training_arguments(folder: str, work: Workload, mode: str, **more: Any) -> A
         gradient_accumulation_steps=work.accumulation,
         learning_rate=work.lr,
         use_cpu=not torch.cuda.is_available(),
-        bf16=mode != "default" and not work.fp32 and (torch.cuda.is_available() or cpu_has_bf16()),
+        bf16=mode != "default" and not work.fp32 and has_bf16(),
         torch_compile=mode == "compiled",
         report_to="none",
         disable_tqdm=True,

@@ -3,6 +3,7 @@
     python benchmarks/scoring.py --data DIR
 
 Each side has a process of its own, and is timed from loading the model to its last result. Imports are not timed.
+Where the hardware has no bf16, both sides use fp32.
 """
 
 import argparse
@@ -35,10 +36,12 @@ def time_ours(command: str, folder: Path) -> None:
 def time_pipeline(batch_size: int, folder: Path) -> None:
     """With a batch size of 0, find the best one on a part of the rows instead."""
     import torch
+    from peer import has_bf16
     from transformers import pipeline
 
+    dtype = torch.bfloat16 if has_bf16() else torch.float32
     started, texts = time.perf_counter(), read(str(folder / "rows.parquet")).iloc[:, 0].tolist()
-    classify = pipeline("text-classification", model=str(folder / "run/model"), dtype=torch.bfloat16, truncation=True)
+    classify = pipeline("text-classification", model=str(folder / "run/model"), dtype=dtype, truncation=True)
     if batch_size:
         classify(texts, batch_size=batch_size)
         print_figures(seconds=time.perf_counter() - started)

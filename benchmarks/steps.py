@@ -6,6 +6,7 @@ python benchmarks/steps.py --data DIR [WORKLOAD ...] [--modes default tuned comp
 import argparse
 import statistics
 import sys
+from pathlib import Path
 
 from measure import script, take_turns, verdict
 from workloads import OTHERS, REFERENCE, WORKLOADS, add_locations
@@ -19,15 +20,19 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"others, or any of {', '.join(WORKLOADS)}")
     parser.add_argument("--modes", nargs="+", choices=("default", "tuned", "compiled"), default=["tuned"])
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--chart", type=Path, metavar="FILE.svg", help="draw the figures too")
     add_locations(parser)
     args = parser.parse_args()
     names = list(OTHERS) if args.workloads == ["others"] else args.workloads or list(REFERENCE)
     places = ["--data", args.data, *(["--models", args.models] if args.models else [])]
 
-    ratios, met = {}, []
+    if args.chart:
+        from chart import draw  # before anything is timed, since matplotlib may be missing
+
+    measured, ratios, met = {}, {}, []
     for name in names:
         peers = {mode: script("peer.py", name, "--mode", mode, *places) for mode in args.modes}
-        figures = take_turns({"hydratune": script("ours.py", name, *places), **peers}, args.rounds)
+        figures = measured[name] = take_turns({"hydratune": script("ours.py", name, *places), **peers}, args.rounds)
         peer = max((figures[mode] for mode in peers), key=lambda each: each["tokens_per_s"])
         ratios[name] = figures["hydratune"]["tokens_per_s"] / peer["tokens_per_s"]
         met.append(verdict(name, ratios[name], WORKLOADS[name].required, figures))
@@ -36,6 +41,8 @@ def main() -> None:
             met.append(False)
     if names == list(OTHERS):
         met.append(verdict("geometric mean", statistics.geometric_mean(ratios.values()), OTHERS_REQUIRED, {}))
+    if args.chart:
+        draw(measured, args.chart)
     sys.exit(not all(met))
 
 
