@@ -14,7 +14,7 @@ from hydratune.errors import UserError
 from hydratune.inference import evaluate, predict
 from hydratune.settings import settled
 from hydratune.sweeps.report import report
-from hydratune.trust import check_trusted, remember
+from hydratune.trust import remember
 
 FP32 = HardwareConfig(device="cpu", precision="fp32")
 
@@ -49,7 +49,6 @@ def test_a_stored_run_of_format_version_1_opens_whole(tmp_path):
         ("trainer", "extra_metrics", ["someone/metric"]),
         ("model", "allow_pickle", True),
         ("hub", "repo", "someone/else"),
-        ("hub", "private", False),
     ],
 )
 def test_a_strangers_run_names_no_code_without_consent(tmp_path, monkeypatch, group, key, value):
@@ -66,11 +65,16 @@ def test_a_strangers_run_names_no_code_without_consent(tmp_path, monkeypatch, gr
             evaluate(EvalConfig(str(folder)), [])
 
 
-def test_consent_to_publish_one_repository_covers_no_other():
+def test_consent_to_publish_one_repository_covers_no_other(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/stored/version-1", tmp_path / "run")
+    record = json.loads((folder / "run.json").read_text())
+    record["config"]["hub"] |= {"repo": "me/open", "private": False}
+    (folder / "run.json").write_text(json.dumps(record))
     remember(Config(hub=HubConfig(repo="me/open", private=False)))
-    check_trusted(Config(hub=HubConfig(repo="me/open", private=False)), [])
-    with pytest.raises(UserError, match=r"hub\.private"):
-        check_trusted(Config(hub=HubConfig(repo="me/secret", private=False)), ["hub.repo"])
+    assert not resumed(folder).hub.private
+    with pytest.raises(UserError, match=r"hub\.private=false for me/secret"):
+        resumed(folder, "hub.repo=me/secret")
+    assert resumed(folder, "hub.repo=me/secret", "hub.private=true").hub.private
 
 
 def test_ones_own_code_needs_no_consent(models, tmp_path):

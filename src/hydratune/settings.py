@@ -12,9 +12,9 @@ def settled(config: Config, given_keys: list[str], config_name: str | None) -> C
     """Checked settings. A resumed run keeps its own, but for those that the command names."""
     names_everything = "experiment" in given_keys or config_name not in SHIPPED_CONFIGS
     if config.resume and not names_everything:
-        stored = RunFolder(config.resume).read().config
-        if not config.trust:
-            check_trusted(stored, given_keys)
-        config = overlay(stored, config, given_keys)
+        is_trusted = config.trust
+        config = overlay(RunFolder(config.resume).read().config, config, given_keys)
+        if not is_trusted:
+            check_trusted(config, given_keys)
     check(config)
     return config

@@ -18,8 +18,9 @@ def remember(config: Config) -> None:
             _note(key, value).touch()
 
 
-def check_trusted(stored: Config, given_keys: list[str]) -> None:
-    for key, value in _risky_settings(stored).items():
+def check_trusted(config: Config, given_keys: list[str]) -> None:
+    """Each risky setting must be one that the command names, or that this user has trained with."""
+    for key, value in _risky_settings(config).items():
         if not {key, key.partition(".")[0]} & set(given_keys) and not _note(key, value).exists():
             raise UserError(
                 f"This run has {key}={value}, which runs code or uploads, and which you have not trained with here. "
@@ -34,7 +35,7 @@ def _risky_settings(config: Config) -> dict[str, Any]:
         "trainer.extra_metrics": config.trainer.extra_metrics,
         "model.allow_pickle": config.model.allow_pickle and f"true for {config.model.name}",
         "hub.repo": config.hub.repo,
-        "hub.private": not config.hub.private and f"false for {config.hub.repo}",
+        "hub.private": config.hub.repo and not config.hub.private and f"false for {config.hub.repo}",
     }
     return {key: value for key, value in settings.items() if value}
 
