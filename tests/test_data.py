@@ -58,6 +58,9 @@ def rows_of(steps):
         (["Washington, D.C.", "Paris"], "classification", ["Paris", "Washington, D.C."]),
         ([["a", "b"], [], ["a"]], "multilabel", ["a", "b"]),
         (["['a', 'b']", "[]"], "multilabel", ["a", "b"]),
+        (["['a b' 'c']", "['c']"], "multilabel", ["a b", "c"]),
+        (["[1 2]", "[12]", "[ 1 12]"], "multilabel", ["1", "2", "12"]),
+        (["[not good]", "[good]"], "classification", ["[good]", "[not good]"]),
         (["4,27", "4", "27", "4,27,8", "8"], "multilabel", ["4", "8", "27"]),
         ([value / 7 for value in range(30)], "regression", []),
     ],
@@ -93,6 +96,7 @@ def test_unusable_labels_are_explained(tmp_path, labels, keys, message):
 
 def test_label_names_and_an_unlabelled_split_of_scores(tmp_path):
     assert splits_of(tmp_path, [0, 1, 1.0, -1], label_names=["z", "a"]).labels.names == ["z", "a"]
+    assert splits_of(tmp_path, ["[0, 1]", "[1]", "[]"], label_names=["z", "a"]).labels.names == ["z", "a"]
     assert "test" not in splits_of(tmp_path, [0.5, 2], test=[-1.0, -1.0], task="regression").examples
 
 

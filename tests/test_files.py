@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from helpers import write_csv, write_jsonl
 from hydratune.config.schema import DataConfig
 from hydratune.data.examples import Tally, read_examples
-from hydratune.data.sources import find_sources
+from hydratune.data.sources import find_sources, input_source
 from hydratune.errors import UserError
 
 ROWS = [
@@ -180,3 +180,29 @@ def test_folders_of_splits_and_shards(tmp_path):
         read(tmp_path)
     with pytest.raises(UserError, match="no such file"):
         read(tmp_path / "gone.csv")
+
+
+@pytest.mark.parametrize("pattern", ["fold{}/{}.csv", "{}/{}.csv", "fold_{}_{}.csv"])
+def test_cross_validation_folds_are_never_merged(tmp_path, pattern):
+    for path in (tmp_path / pattern.format(fold, split) for fold in (1, 2) for split in ("train", "test")):
+        path.parent.mkdir(exist_ok=True)
+        write_csv(path, TABLE)
+    with pytest.raises(UserError, match="not numbered parts of one"):
+        read(tmp_path)
+
+
+def test_parts_are_predicted_in_the_order_of_their_numbers(tmp_path):
+    for number in (10, 2, 1):
+        write_csv(tmp_path / f"test-{number}.csv", [("text", "label"), (f"part {number}", "a")])
+    rows = read_examples(input_source(str(tmp_path), DataConfig()), DataConfig(), Tally())
+    assert [row.text for row in rows] == ["part 1", "part 2", "part 10"]
+
+
+@pytest.mark.parametrize("name", ["rows.csv.gz", "rows.parquet"])
+def test_damage_in_the_middle_of_a_compressed_file_is_explained(tmp_path, name):
+    frame = pd.DataFrame({"text": [f"row {number}" for number in range(5000)], "label": "a"})
+    frame.to_parquet(tmp_path / name) if name.endswith("parquet") else frame.to_csv(tmp_path / name, index=False)
+    content = (tmp_path / name).read_bytes()
+    (tmp_path / name).write_bytes(content[:20] + b"\xff" * 200 + content[220:])
+    with pytest.raises(UserError, match=name):
+        read(tmp_path / name)

@@ -21,7 +21,7 @@ from hydratune.checkpoints import Checkpoints
 from hydratune.config.schema import Config, DataConfig, EvalConfig, PredictConfig, overlay
 from hydratune.data.examples import Example, Tally, read_examples, read_rows, wanted_columns
 from hydratune.data.labels import Labels
-from hydratune.data.sources import file_source, find_sources
+from hydratune.data.sources import find_sources, input_source
 from hydratune.data.splits import sample
 from hydratune.data.tokens import batched
 from hydratune.dataset import read_splits
@@ -146,7 +146,7 @@ def _rows_to_predict(config: PredictConfig, data: DataConfig, tally: Tally) -> I
             raise UserError("Give text_pair= exactly when the model was trained on pairs.")
         return iter([Example(str(config.text), config.text_pair, row=1)])
     data = replace(data, task="qa" if data.task == "qa" else "auto")  # a text file's lines, not its passages
-    return read_rows(file_source("input", config.input, data), data, wanted_columns(data, with_targets=False), tally)
+    return read_rows(input_source(config.input, data), data, wanted_columns(data, with_targets=False), tally)
 
 
 def _predictions(trained: Trained, config: PredictConfig, examples: Iterator[Example]) -> Iterator[Record]:

@@ -1,5 +1,6 @@
 """From a table's rows to examples. A row that cannot be one is counted, with the reason."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -151,9 +152,19 @@ def _label(cell: Any, names: list[str] | None, separator: str) -> str | tuple[st
     label = "" if is_blank(cell) else str(cell).strip()
     if not names or (isinstance(cell, str) and label in names):
         return label
+    if (items := listed(label)) is not None:
+        return _label(items, names, separator)
     parts = [part.strip().removesuffix(".0") for part in label.split(separator)]
     if parts == ["-1"]:  # how the hub marks an unlabelled row
         return ""
     if not all(part.isdecimal() for part in parts):
         return label
     return names[int(parts[0])] if len(parts) == 1 else tuple(names[int(part)] for part in parts)
+
+
+def listed(label: str) -> list[str] | None:
+    """The items of a list that pandas wrote into a cell: ['a', 'b'], or from NumPy ['a' 'b'] and [1 2]."""
+    if not (label.startswith("[") and label.endswith("]")):
+        return None
+    between = r"\s+" if re.fullmatch(r"[\d.\s]*", label[1:-1]) else r""",|(?<=['"])\s+(?=['"])"""
+    return [item for cell in re.split(between, label[1:-1]) if (item := cell.strip().strip("'\""))]

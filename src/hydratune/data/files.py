@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -56,16 +57,26 @@ def _parse(path: Path, text: str, line: int) -> Any:
 def read_parquet(path: Path, data: DataConfig, wanted: Wanted) -> Table:
     import pyarrow.parquet
 
-    try:
+    with _parquet_errors(path):
         file = pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)
-    except (OSError, ValueError) as error:
-        raise UserError(f"{path} is not a readable Parquet file: {first_line(error)}") from error
-    batches = file.iter_batches(batch_size=2048, use_threads=False)
-    rows = (cells for batch in batches for cells in zip(*(column.to_pylist() for column in batch), strict=True))
+
+    def rows() -> Iterator[tuple[Any, ...]]:
+        with _parquet_errors(path):
+            for batch in file.iter_batches(batch_size=2048, use_threads=False):
+                yield from zip(*(column.to_pylist() for column in batch), strict=True)
+
     # Files written by `datasets` name their classes.
     metadata = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
     features = metadata.get("info", {}).get("features", {})
-    return Table(str(path), file.schema_arrow.names, enumerate(rows, 1), class_names(features))
+    return Table(str(path), file.schema_arrow.names, enumerate(rows(), 1), class_names(features))
+
+
+@contextmanager
+def _parquet_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise UserError(f"{path} is not a readable Parquet file: {first_line(error)}") from error
 
 
 def class_names(features: dict[str, Any]) -> dict[str, list[str]]:

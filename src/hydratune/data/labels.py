@@ -11,7 +11,7 @@ from functools import cache
 from typing import Any
 
 from hydratune.config.schema import DataConfig
-from hydratune.data.examples import Example, Tally
+from hydratune.data.examples import Example, Tally, listed
 from hydratune.errors import UserError
 
 MAX_CLASSES = 100_000
@@ -110,7 +110,7 @@ def _refuse_flags(counts: Counter[Any], first: Example, data: DataConfig) -> Non
 
 
 def _infer_task(counts: Counter[Any], file: str, data: DataConfig) -> str:
-    if any(isinstance(raw, tuple) or re.fullmatch(r"\[.*,.*\]", raw) for raw in counts):
+    if any(isinstance(raw, tuple) or len(listed(raw) or ()) > 1 for raw in counts):
         return "multilabel"
     fractions = [raw for raw in counts if (value := _float(raw)) is not None and not value.is_integer()]
     if fractions and sum(_float(raw) is not None for raw in counts) > len(counts) / 2:
@@ -137,8 +137,8 @@ def _parts(raw: str | tuple[str, ...], task: str, data: DataConfig) -> Iterable[
         return raw
     if task != "multilabel":
         return [raw]
-    if raw.startswith("[") and raw.endswith("]"):  # a list, as pandas writes it into a CSV file
-        return [part for cell in raw[1:-1].split(",") if (part := cell.strip().strip("'\""))]
+    if (items := listed(raw)) is not None:
+        return items
     return [part for cell in raw.split(data.label_separator) if (part := cell.strip())]
 
 

@@ -2,6 +2,7 @@
 
 import codecs
 import gzip
+import zlib
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -35,5 +36,5 @@ def read_lines(path: Path, encoding: str, limit: int = MAX_LINE_CHARS) -> Iterat
             f"{path}, row {number}: not {encoding} text. Set data.encoding=cp1252 for a file from Western Windows "
             "or Excel, data.encoding=utf-16 for one saved as Unicode, or whichever encoding it has."
         ) from None
-    except (OSError, EOFError) as error:
+    except (OSError, EOFError, zlib.error) as error:
         raise UserError(f"Cannot read {path}: {error}") from error

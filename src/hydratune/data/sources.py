@@ -39,16 +39,22 @@ def find_sources(data: DataConfig) -> dict[str, Source]:
         sources = {split: _files(paths, data) for split, paths in _split_files("data.path", data.path or "").items()}
     for split, location in (("valid", data.valid_path), ("test", data.test_path)):
         if location:
-            sources[split] = file_source(f"data.{split}_path", location, data, split)
+            sources[split] = _files(_files_of(f"data.{split}_path", location, split), data)
     return sources
 
 
-def file_source(key: str, location: str, data: DataConfig, split: str = "test") -> Source:
+def input_source(location: str, data: DataConfig) -> Source:
+    """The rows to predict for. Their order shows in the output, so part 2 comes before part 10."""
+    paths = _files_of("input", location, "test")
+    return _files(sorted(paths, key=lambda path: [int(number) for number in re.findall(r"\d+", path.name)]), data)
+
+
+def _files_of(key: str, location: str, split: str) -> list[Path]:
     """A file, or the files of a folder that belong to `split`."""
     found = _split_files(key, location)
     if len(found) > 1 and split not in found:
         raise UserError(f"{key}={location} holds no {split} file. Give the file itself.")
-    return _files(found.get(split) or next(iter(found.values())), data)
+    return found.get(split) or next(iter(found.values()))
 
 
 def is_hub_id(location: str) -> bool:
@@ -90,10 +96,10 @@ def _split_files(key: str, location: str) -> dict[str, list[Path]]:
             if split := next((SPLIT_NAMES[word] for word in reversed(words) if word in SPLIT_NAMES), None):
                 splits.setdefault(split, []).append(path)
         for split, paths in splits.items():
-            if len({re.sub(r"\d+(-[0-9a-f]{16})?", "", str(path)) for path in paths}) > 1:
+            if len(set(map(_whole_of, paths))) > 1:
                 raise UserError(
                     f"{root} has several {split} files that are not numbered parts of one: "
-                    f"{', '.join(path.name for path in paths[:5])}. "
+                    f"{', '.join(str(path.relative_to(root)) for path in paths[:5])}. "
                     "Give the files as data.path, data.valid_path and data.test_path."
                 )
         if splits:
@@ -102,6 +108,11 @@ def _split_files(key: str, location: str) -> dict[str, list[Path]]:
     if len(lone) == 1:
         return {"train": lone}
     raise UserError(f"{key}={location} has no files named train, valid, dev or test. Give the file itself.")
+
+
+def _whole_of(path: Path) -> tuple[Path, str]:
+    """Equal for the numbered parts of one file. Folds are no parts: one's training rows are another's test rows."""
+    return path.parent, path.name if "fold" in path.name.lower() else re.sub(r"\d+(-[0-9a-f]{16})?", "", path.name)
 
 
 def _is_data_file(relative: Path) -> bool:
