@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from helpers import architecture, is_decoder, random_rows
+from hydratune.backends.pytorch.gradients import Gradients
 from hydratune.backends.pytorch.losses import summed_loss
 from hydratune.backends.pytorch.networks import PaddedNetwork, choose_network, packing_obstacle
 from hydratune.backends.pytorch.packed import onednn
@@ -221,6 +222,9 @@ def test_either_makers_processor_gives_the_stock_gradients(monkeypatch, family, 
     monkeypatch.setattr(onednn, "_mkl_is_at_home", lambda: mkl_is_at_home)
     model, rows = build(family, family == "gpt2", lora=lora), random_rows(LENGTHS, language=family == "gpt2")
     stock, network = copy.deepcopy(model), packed(model)
+    buffer = Gradients([each for each in model.parameters() if each.requires_grad], network.overwrites_gradients_of())
+    buffer.flat.fill_(torch.nan)  # the last step's, which must leave no trace
+    buffer.clear()
     for _ in range(2):  # the second is added to the first
         ours, exact = gradients(model, our_outputs(network, rows)[1]), gradients(stock, stock_outputs(stock, rows)[1])
     torch.testing.assert_close(ours, exact, atol=1e-5, rtol=1e-4)

@@ -165,6 +165,16 @@ def test_lora_adapter_and_merged_model_both_reload_with_their_head(models, tmp_p
     assert sum(weight.numel() for weight in saved.values()) < merged.num_parameters() / 4
 
 
+def test_lora_trains_an_output_layer_that_the_model_lacked(models, tmp_path):
+    body = shutil.copytree(models("llama"), tmp_path / "body")
+    hf.AutoModel.from_pretrained(body, tie_word_embeddings=False).save_pretrained(body)
+    data = ["data=qa", f"data.path={write_questions(tmp_path / 'qa.jsonl')}", "model.dropout=0"]
+    for path in ("packed", "padded"):
+        recipe = ["model.lora.rank=4", "trainer.max_steps=4", f"hardware.packed={path == 'packed'}"]
+        assert train(tmp_path / path, body, *data, *recipe)["devices"][0]["path"] == path
+    assert losses(tmp_path / "packed") == pytest.approx(losses(tmp_path / "padded"), abs=1e-5)
+
+
 def test_a_misspelt_lora_target_is_refused(models, tmp_path):
     with pytest.raises(UserError, match=r"no layer kye.*key"):
         train(tmp_path, models("bert"), "model.lora.rank=4", "model.lora.targets=[query,kye]")

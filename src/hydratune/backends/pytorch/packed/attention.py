@@ -10,7 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from hydratune.backends.pytorch.packed.explicit import ExplicitAttention
 from hydratune.backends.pytorch.packed.pack import Pack
 
-# Beyond this width the scores take too much memory, and torch's kernel, which never stores them, is the better choice.
+# A pack with a wider window goes to torch's kernel, which never stores the scores. With dropout, on a CPU, it would.
 MAX_EXPLICIT_WIDTH = 1024
 
 

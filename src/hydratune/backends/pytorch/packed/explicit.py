@@ -56,24 +56,22 @@ class ExplicitAttention(torch.autograd.Function):
             torch.matmul(_kept(weights_HWLL, mask_HWLL, out=scores_HWLL), value, out=mixed_HWLD)
             weights.append(weights_HWLL)
             ctx.masks.append(mask_HWLL)
-        ctx.save_for_backward(qkv, mixed, *weights)
+        mixed_THD = outputs.to_tokens(mixed)
+        ctx.save_for_backward(qkv, mixed_THD, *weights)
         ctx.orders, ctx.scale = (inputs, outputs), scale
-        return outputs.to_tokens(mixed)
+        return mixed_THD
 
     @staticmethod
     def backward(ctx: Any, grad_THD: Tensor) -> tuple[Tensor | None, ...]:
-        (qkv, mixed, *weights), (inputs, outputs) = ctx.saved_tensors, ctx.orders
+        (qkv, mixed_THD, *weights), (inputs, outputs) = ctx.saved_tensors, ctx.orders
         grad, qkv_grad = outputs.to_windows(grad_THD), torch.empty_like(qkv)
         scaled = grad * ctx.scale
         # The softmax's gradient needs each row's weighted mean of its gradients, which is cheaper from the outputs.
-        means = (scaled * mixed).sum(-1, keepdim=True)
-        parts = (
-            *map(inputs.batches, (qkv, qkv_grad)),
-            *map(outputs.batches, (grad, scaled, means)),
-            weights,
-            ctx.masks,
-        )
-        for qkv_HWLD, into_HWLD, grad_HWLD, scaled_HWLD, mean_HWL1, weights_HWLL, mask_HWLL in zip(*parts, strict=True):
+        means = outputs.to_windows((grad_THD * mixed_THD).sum(-1, keepdim=True).mul_(ctx.scale))
+        views = (*map(inputs.batches, (qkv, qkv_grad)), *map(outputs.batches, (grad, scaled, means)))
+        for qkv_HWLD, into_HWLD, grad_HWLD, scaled_HWLD, mean_HWL1, weights_HWLL, mask_HWLL in zip(
+            *views, weights, ctx.masks, strict=True
+        ):
             (query, key, value), (query_grad, key_grad, value_grad) = qkv_HWLD.chunk(3), into_HWLD.chunk(3)
             kept_HWLL = _kept(weights_HWLL, mask_HWLL)
             torch.matmul(kept_HWLL.mT, grad_HWLD, out=value_grad)

@@ -1,4 +1,4 @@
-"""Every private torch operator that hydratune uses. Each is probed, and has a public stand-in."""
+"""Every private torch operator that hydratune uses. `serves` probes them, and `linear` falls back on public ones."""
 
 from functools import cache
 
@@ -21,7 +21,7 @@ def serves(device: torch.device, dtype: torch.dtype) -> bool:
 @cache
 def _mkl_is_at_home() -> bool:
     """torch's fp32 products are MKL's: up to 2.7 times as fast as oneDNN on Intel, and half as fast on AMD."""
-    return torch.backends.mkl.is_available() and "Intel" in torch.cpu.get_capabilities()["cpu_name"]
+    return torch.backends.mkl.is_available() and "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
 
 
 @cache
@@ -34,7 +34,7 @@ def _works(dtype: torch.dtype) -> bool:
 
 
 def prepack(weight: Tensor) -> Tensor:
-    """A weight laid out once as oneDNN reads it, instead of at each product. Only `linear` can use the result."""
+    """Where oneDNN `serves`: a weight laid out once, instead of at each product. Only `linear` can use it."""
     return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 1024)
 
 

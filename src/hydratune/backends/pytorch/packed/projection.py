@@ -3,8 +3,9 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
+from transformers.pytorch_utils import Conv1D
 
 from hydratune.backends.pytorch.gradients import add_gradient, add_product
 from hydratune.backends.pytorch.packed import onednn
@@ -22,7 +23,7 @@ class Projection:
         self.layers = layers
         self.bases = [getattr(layer, "base_layer", layer) for layer in layers]
         self.adapted = any(hasattr(layer, "lora_A") for layer in layers)
-        self.transposed = not isinstance(self.bases[0], nn.Linear)  # Conv1D stores its weight as (in, out)
+        self.transposed = isinstance(self.bases[0], Conv1D)  # it stores its weight as (in, out)
         self.widths = [base.weight.shape[self.transposed] for base in self.bases]
         self._copies: dict[str, Any] = {}
         self._spare: Tensor | None = None
@@ -68,7 +69,7 @@ class Projection:
             self._copies.clear()
 
     def matrix(self, dtype: torch.dtype, backward: bool = False) -> Tensor:
-        """The weights for `onednn.linear`, as (out, in) or, `backward`, as (in, out). Frozen ones are prepacked."""
+        """The weights for `onednn.linear`, as (out, in) or, `backward`, as (in, out)."""
         if not self.trains and onednn.serves(self.bases[0].weight.device, dtype):
             if (key := "backward" if backward else "forward") not in self._copies:
                 self._copies[key] = onednn.prepack(self._joined(dtype).T if backward else self._joined(dtype))
