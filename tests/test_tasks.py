@@ -215,7 +215,7 @@ def test_regression_on_pairs(models, tmp_path):
 
 def test_scratch_builds_its_vocabulary_from_training_text_alone(tmp_path):
     sizes = [f"model.scratch.{size}" for size in ("layers=2", "width=32", "heads=2", "hidden=64", "min_count=2")]
-    result = train(tmp_path, None, "model=scratch", *sizes, "trainer.epochs=20")
+    result = train(tmp_path, None, "model=scratch", *sizes, "trainer.epochs=40")
     classify = pipeline(tmp_path)
     vocabulary = classify.tokenizer.get_vocab()
     assert "the" in vocabulary and not {"The", "risotto"} & set(vocabulary)
