@@ -17,7 +17,7 @@ from hydratune.backends.pytorch.losses import summed_loss
 from hydratune.backends.pytorch.networks import PaddedNetwork, choose_network, packing_obstacle
 from hydratune.backends.pytorch.packed import onednn
 from hydratune.backends.pytorch.packed.dropout import noise
-from hydratune.backends.pytorch.packed.explicit import ExplicitAttention
+from hydratune.backends.pytorch.packed.explicit import ExplicitAttention, tiles
 from hydratune.backends.pytorch.packed.network import PackedNetwork
 from hydratune.backends.pytorch.packed.pack import Pack
 from hydratune.backends.pytorch.packed.windows import lay_out
@@ -30,7 +30,7 @@ GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 PLACES = [("cpu", False), ("cpu", True), pytest.param("cuda", True, marks=GPU)]
 ENCODERS = ["bert", "distilbert", "roberta", "modernbert", "modernbert-mean"]
 DECODERS = ["gpt2", "llama", "mistral", "qwen2"]
-LENGTHS = [5, 170, 2, 31, 48, 49, 9, 170, 17]  # some share windows, and some exceed the sliding ones
+LENGTHS = [5, 170, 2, 31, 48, 49, 9, 170, 17, 210]  # some share windows, exceed the sliding ones, or are tiled
 
 
 def build(family, language, device="cpu", lora=False):
@@ -179,14 +179,14 @@ def test_each_dropout_is_as_strong_as_the_stock_models(family, rate):
     assert ours.std(0).mean().item() == pytest.approx(stock.std(0).mean().item(), rel=0.06)
 
 
-def test_attention_with_dropout_has_the_gradient_of_its_formula():
-    rows = random_rows([60, 5, 20, 31, 9])  # windows of two widths, spare slots and filler tokens
+@pytest.mark.parametrize(("causal", "reach"), [(False, None), (True, None), (False, 20)])
+def test_attention_with_dropout_has_the_gradient_of_its_formula(causal, reach):
+    rows = random_rows([200, 5, 20, 31, 9])  # windows of two widths, tiles, spare slots and filler tokens
     pack = Pack(rows, rows.offsets[:-1], CPU, torch.float64, training=True, fused=False)
-    biases = pack.biases(causal=True, reach=None)
 
     def attend(qkv, rate=0.25):
         torch.manual_seed(1)
-        return ExplicitAttention.apply(qkv, pack, biases, 0.3, rate)
+        return ExplicitAttention.apply(qkv, pack, causal, reach, 0.3, rate)
 
     torch.manual_seed(0)
     qkv = torch.randn(len(pack.ids_T), 6, 4, dtype=torch.float64, requires_grad=True)
@@ -266,3 +266,15 @@ def test_examples_never_overlap_or_straddle_windows(lengths, shared_width):
         assert window_of_slot[first] == window_of_slot[first + length - 1]
         uses[first : first + length] += 1
     assert uses.max() == 1
+
+
+@settings(max_examples=100, derandomize=True, deadline=None)
+@given(st.integers(1, 700), st.booleans(), st.none() | st.integers(0, 800))
+def test_tiles_hold_each_query_once_with_every_key_that_it_sees(width, causal, reach):
+    covered, uses = np.zeros((width, width), bool), np.zeros(width)
+    for rows, seen in tiles(width, causal, reach):
+        covered[rows, seen] = True
+        uses[rows] += 1
+    back = np.subtract.outer(np.arange(width), np.arange(width))
+    visible = (abs(back) <= (width if reach is None else reach)) & ((back >= 0) | (not causal))
+    assert covered[visible].all() and (uses == 1).all()

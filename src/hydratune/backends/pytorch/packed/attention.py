@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,23 +29,18 @@ class Attention:
         """The mixed values of every token, or only of those that the head reads."""
         qkv_THD = qkv_TC.unflatten(1, (self.heads + 2 * self.key_heads, -1))
         if self.rotary:
-            qkv_THD = self._rotated(qkv_THD, *self.rotary(pack))
-        rate, biases = pack.rate(self.dropout), pack.biases(self.causal, self.reach)
+            qkv_THD = _Rotation.apply(qkv_THD, self.heads + self.key_heads, *self.rotary(pack))
+        qkv_THD, rate = self._ungrouped(qkv_THD), pack.rate(self.dropout)
         if not pack.fused and (rate or pack.shapes[0][1] <= MAX_EXPLICIT_WIDTH):
-            mixed_TC = ExplicitAttention.apply(self._ungrouped(qkv_THD), pack, biases, self.scale, rate).flatten(1)
+            mixed_TC = ExplicitAttention.apply(qkv_THD, pack, self.causal, self.reach, self.scale, rate).flatten(1)
             return mixed_TC.index_select(0, pack.read_R) if read_only else mixed_TC
         mixed = []
-        windows = pack.split(self._ungrouped(qkv_THD).index_select(0, pack.token_S))
-        for qkv_WLHD, bias_WLL in zip(windows, biases, strict=True):
+        windows = pack.split(qkv_THD.index_select(0, pack.token_S))
+        for qkv_WLHD, bias_WLL in zip(windows, pack.biases(self.causal, self.reach), strict=True):
             query, key, value = qkv_WLHD.transpose(1, 2).chunk(3, dim=1)
             mixed_WHLD = scaled_dot_product_attention(query, key, value, bias_WLL[:, None], rate, scale=self.scale)
             mixed.append(mixed_WHLD.transpose(1, 2).flatten(2).flatten(0, 1))
         return torch.cat(mixed).index_select(0, pack.slot_R if read_only else pack.slot_T)
-
-    def _rotated(self, qkv_THD: Tensor, cos_T1D: Tensor, sin_T1D: Tensor) -> Tensor:
-        qk_THD, value_THD = qkv_THD.split([self.heads + self.key_heads, self.key_heads], dim=1)
-        first, second = qk_THD.chunk(2, dim=2)
-        return torch.cat([torch.addcmul(qk_THD * cos_T1D, torch.cat([-second, first], 2), sin_T1D), value_THD], 1)
 
     def _ungrouped(self, qkv_THD: Tensor) -> Tensor:
         """With a key and a value for each query's head."""
@@ -52,3 +48,26 @@ class Attention:
             return qkv_THD
         query_THD, shared_THD = qkv_THD.split([self.heads, 2 * self.key_heads], dim=1)
         return torch.cat([query_THD, shared_THD.repeat_interleave(self.heads // self.key_heads, dim=1)], 1)
+
+
+class _Rotation(torch.autograd.Function):
+    """Rotary positions on the first `count` heads, in fewer passes than autograd's: the gradient is the turn back."""
+
+    @staticmethod
+    def forward(ctx: Any, qkv_THD: Tensor, count: int, cos_T1D: Tensor, sin_T1D: Tensor) -> Tensor:
+        ctx.turn_back = (count, cos_T1D, -sin_T1D)
+        return _rotated(qkv_THD, count, cos_T1D, sin_T1D)
+
+    @staticmethod
+    def backward(ctx: Any, grad_THD: Tensor) -> tuple[Tensor | None, ...]:
+        return _rotated(grad_THD, *ctx.turn_back), None, None, None
+
+
+def _rotated(values_THD: Tensor, count: int, cos_T1D: Tensor, sin_T1D: Tensor) -> Tensor:
+    result_THD = torch.empty_like(values_THD)
+    result_THD[:, count:] = values_THD[:, count:]
+    (first, second), sin_T1D = values_THD[:, :count].chunk(2, dim=2), sin_T1D.chunk(2, dim=2)[0]  # its halves are alike
+    new_first, new_second = torch.mul(values_THD[:, :count], cos_T1D, out=result_THD[:, :count]).chunk(2, dim=2)
+    new_first.addcmul_(second, sin_T1D, value=-1)
+    new_second.addcmul_(first, sin_T1D)
+    return result_THD

@@ -8,6 +8,8 @@ from torch import Tensor
 from hydratune.backends.pytorch.packed.dropout import noise
 from hydratune.backends.pytorch.packed.pack import Pack
 
+TILE = 96  # queries at a time, where they cannot see every key
+
 
 class ByHead:
     """Moves rows between the order of tokens and the order that products read, in one copy each way.
@@ -39,23 +41,37 @@ class ByHead:
         return [part.unflatten(0, shape) for part, shape in zip(parts, self.shapes, strict=True)]
 
 
+def tiles(width: int, causal: bool, reach: int | None) -> list[tuple[slice, slice]]:
+    """Runs of a window's queries, each with the keys that it can see. The rest would only be masked."""
+    if width <= 2 * TILE or (reach is None and not causal):
+        return [(slice(0, width), slice(0, width))]
+    behind = width if reach is None else reach
+    ahead = 0 if causal else behind
+    starts = range(0, width, TILE)
+    return [(slice(start, start + TILE), slice(max(start - behind, 0), start + TILE + ahead)) for start in starts]
+
+
 class ExplicitAttention(torch.autograd.Function):
     """From queries, keys and values with equally many heads, as (T, 3H, D), to the mixed values, as (T, H, D)."""
 
     @staticmethod
-    def forward(ctx: Any, qkv_THD: Tensor, pack: Pack, biases: list[Tensor], scale: float, rate: float) -> Tensor:
+    def forward(
+        ctx: Any, qkv_THD: Tensor, pack: Pack, causal: bool, reach: int | None, scale: float, rate: float
+    ) -> Tensor:
         heads = qkv_THD.shape[1] // 3
         inputs, outputs = pack.shared(("by head", heads), lambda: (ByHead(pack, 3 * heads), ByHead(pack, heads)))
         qkv = inputs.to_windows(qkv_THD)
-        mixed, weights, ctx.masks = torch.empty_like(qkv[: len(qkv) // 3]), [], []
-        for qkv_HWLD, bias_WLL, mixed_HWLD in zip(inputs.batches(qkv), biases, outputs.batches(mixed), strict=True):
+        mixed, weights, ctx.tiles = torch.empty_like(qkv[: len(qkv) // 3]), [], []
+        batches = zip(inputs.batches(qkv), pack.biases(causal, reach), outputs.batches(mixed), strict=True)
+        for batch, (qkv_HWLD, bias_WLL, mixed_HWLD) in enumerate(batches):
             query, key, value = qkv_HWLD.chunk(3)
-            scores_HWLL = query @ key.mT
-            weights_HWLL = torch.add(bias_WLL, scores_HWLL, alpha=scale, out=scores_HWLL).softmax(-1)
-            mask_HWLL = noise(weights_HWLL, rate) if rate else None
-            torch.matmul(_kept(weights_HWLL, mask_HWLL, out=scores_HWLL), value, out=mixed_HWLD)
-            weights.append(weights_HWLL)
-            ctx.masks.append(mask_HWLL)
+            for rows, seen in tiles(query.shape[2], causal, reach):
+                scores_HWQK = query[:, :, rows] @ key[:, :, seen].mT
+                weights_HWQK = torch.add(bias_WLL[:, rows, seen], scores_HWQK, alpha=scale, out=scores_HWQK).softmax(-1)
+                mask_HWQK = noise(weights_HWQK, rate) if rate else None
+                _write(mixed_HWLD[:, :, rows], _kept(weights_HWQK, mask_HWQK, out=scores_HWQK), value[:, :, seen])
+                weights.append(weights_HWQK)
+                ctx.tiles.append((batch, rows, seen, mask_HWQK))
         mixed_THD = outputs.to_tokens(mixed)
         ctx.save_for_backward(qkv, mixed_THD, *weights)
         ctx.orders, ctx.scale = (inputs, outputs), scale
@@ -64,21 +80,31 @@ class ExplicitAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_THD: Tensor) -> tuple[Tensor | None, ...]:
         (qkv, mixed_THD, *weights), (inputs, outputs) = ctx.saved_tensors, ctx.orders
-        grad, qkv_grad = outputs.to_windows(grad_THD), torch.empty_like(qkv)
-        scaled = grad * ctx.scale
+        is_tiled = len(weights) > len(inputs.shapes)  # tiles share keys, whose gradients then add up
+        grad, qkv_grad = outputs.to_windows(grad_THD), (torch.zeros_like if is_tiled else torch.empty_like)(qkv)
         # The softmax's gradient needs each row's weighted mean of its gradients, which is cheaper from the outputs.
         means = outputs.to_windows((grad_THD * mixed_THD).sum(-1, keepdim=True).mul_(ctx.scale))
-        views = (*map(inputs.batches, (qkv, qkv_grad)), *map(outputs.batches, (grad, scaled, means)))
-        for qkv_HWLD, into_HWLD, grad_HWLD, scaled_HWLD, mean_HWL1, weights_HWLL, mask_HWLL in zip(
-            *views, weights, ctx.masks, strict=True
-        ):
-            (query, key, value), (query_grad, key_grad, value_grad) = qkv_HWLD.chunk(3), into_HWLD.chunk(3)
-            kept_HWLL = _kept(weights_HWLL, mask_HWLL)
-            torch.matmul(kept_HWLL.mT, grad_HWLD, out=value_grad)
-            scores_grad = (scaled_HWLD @ value.mT).mul_(kept_HWLL).addcmul_(weights_HWLL, mean_HWL1, value=-1)
-            torch.matmul(scores_grad, key, out=query_grad)
-            torch.matmul(scores_grad.mT, query, out=key_grad)
-        return inputs.to_tokens(qkv_grad), None, None, None, None
+        sources, targets = inputs.batches(qkv), inputs.batches(qkv_grad)
+        upstream = list(zip(*map(outputs.batches, (grad, grad * ctx.scale, means)), strict=True))
+        for (batch, rows, seen, mask_HWQK), weights_HWQK in zip(ctx.tiles, weights, strict=True):
+            (query, key, value), (query_grad, key_grad, value_grad) = sources[batch].chunk(3), targets[batch].chunk(3)
+            grad_HWQD, scaled_HWQD, mean_HWQ1 = (part[:, :, rows] for part in upstream[batch])
+            kept_HWQK = _kept(weights_HWQK, mask_HWQK)
+            _write(value_grad[:, :, seen], kept_HWQK.mT, grad_HWQD, adding=is_tiled)
+            scores_grad = scaled_HWQD @ value[:, :, seen].mT
+            scores_grad.mul_(kept_HWQK).addcmul_(weights_HWQK, mean_HWQ1, value=-1)
+            _write(query_grad[:, :, rows], scores_grad, key[:, :, seen])
+            _write(key_grad[:, :, seen], scores_grad.mT, query[:, :, rows], adding=is_tiled)
+        return inputs.to_tokens(qkv_grad), None, None, None, None, None
+
+
+def _write(place: Tensor, left: Tensor, right: Tensor, adding: bool = False) -> None:
+    if adding:
+        place += left @ right
+    elif place.is_contiguous():
+        torch.matmul(left, right, out=place)
+    else:  # torch would multiply one matrix at a time
+        place.copy_(left @ right)
 
 
 def _kept(weights: Tensor, mask: Tensor | None, out: Tensor | None = None) -> Tensor:
