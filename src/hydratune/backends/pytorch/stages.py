@@ -17,6 +17,8 @@ from hydratune.strategy import Blueprint
 
 PROBE_LAYERS, PROBE_VOCABULARY = 2, 1024
 AFTER_ATTENTION = 0.75  # the share of a block's work that the last one skips when the head reads one row an example
+# The first stage needs the most memory, for the embeddings and the microbatches in flight. So it wins a near tie.
+FIRST_STAGE_RELIEF = 0.3  # of a block's work
 
 
 @dataclass
@@ -54,6 +56,7 @@ def plan_stage(blueprint: Blueprint, index: int, stages: int) -> Stage:
     embedding, blocks, head = FAMILIES[architecture.model_type](skeleton)
 
     costs = [float(sum(weight.numel() for weight in block.stock.parameters())) for block in blocks]
+    costs[0] *= 1 + FIRST_STAGE_RELIEF
     if head.reads == "scored":
         costs[-1] += skeleton.lm_head.weight.numel()
     elif head.reads != "mean":
