@@ -52,7 +52,7 @@ REFERENCE = {
     "mentions-bert": Workload(MENTIONS, BERT, 32, 128, 24, 1.6, text="mention", label="entity_id"),
     "qa-gpt2": Workload(GSM8K, "openai-community/gpt2", 32, 512, 3, 1.8, label=None, accumulation=4, lr=2e-4),
 }
-# Nothing was tuned on these.
+# These show whether a gain is general.
 OTHERS = {
     "imdb-distilbert": Workload(IMDB, "distilbert/distilbert-base-uncased", 16, 256, 4),
     "pairs-roberta": Workload(
