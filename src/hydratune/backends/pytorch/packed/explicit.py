@@ -1,4 +1,4 @@
-"""Attention as plain matrix products, which on a CPU train several times as fast as torch's kernel."""
+"""Attention as plain matrix products. On a CPU, torch's kernel trains far more slowly with dropout or in bf16."""
 
 from typing import Any
 
