@@ -179,6 +179,21 @@ def test_each_dropout_is_as_strong_as_the_stock_models(family, rate):
     assert ours.std(0).mean().item() == pytest.approx(stock.std(0).mean().item(), rel=0.06)
 
 
+def test_attention_with_dropout_equals_its_formula():
+    rows = random_rows([16])
+    pack = Pack(rows, rows.offsets[:-1], CPU, torch.float32, training=True, fused=False)
+    torch.manual_seed(0)
+    qkv, upstream = torch.randn(16, 9, 8, requires_grad=True), torch.randn(16, 3, 8)
+    torch.manual_seed(1)
+    ours = ExplicitAttention.apply(qkv, pack, True, None, 0.3, 0.25)
+    torch.manual_seed(1)
+    query, key, value = qkv.transpose(0, 1).chunk(3)
+    weights = (query @ key.mT * 0.3 + torch.full((16, 16), -torch.inf).triu(1)).softmax(-1)
+    plain = ((weights * noise(weights, 0.25)) @ value).transpose(0, 1)
+    torch.testing.assert_close(ours, plain)
+    torch.testing.assert_close(torch.autograd.grad(ours, qkv, upstream), torch.autograd.grad(plain, qkv, upstream))
+
+
 @pytest.mark.parametrize(("causal", "reach"), [(False, None), (True, None), (False, 20)])
 def test_attention_with_dropout_has_the_gradient_of_its_formula(causal, reach):
     rows = random_rows([200, 5, 20, 31, 9])  # windows of two widths, tiles, spare slots and filler tokens
