@@ -90,6 +90,14 @@ def test_every_job_is_checked_before_the_first_starts(sweep, tmp_path):
     assert not (tmp_path / "sweep").exists()
 
 
+def test_jobs_may_not_push_over_each_other(sweep):
+    dry_run = ["hydra/launcher=slurm", "hydra.launcher.dry_run=true"]
+    assert "each over the last" in sweep(*dry_run, "seed=1,2", "hub.repo=me/bert")
+    assert "each over the last" in sweep(*dry_run, "hydra/sweeper=optuna", "trainer.lr=1e-3,1e-4", "hub.repo=me/bert")
+    assert sweep(*dry_run, "seed=1,2", "hub.repo=me/bert-${seed}") is None
+    assert sweep(*dry_run, "hub.repo=me/bert") is None
+
+
 def test_the_others_go_on_after_a_refused_job_and_a_killed_one(sweep, tmp_path):
     (flag := tmp_path / "flag").touch()
     jobs = [f"data.augment=[{{_target_:faulty.killing_while,flag:{flag}}}],null", "trainer.max_steps=60"]

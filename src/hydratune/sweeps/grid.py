@@ -6,7 +6,7 @@ from itertools import islice, product
 from hydra.core.override_parser.types import Override
 
 from hydratune.errors import UserError
-from hydratune.sweeps.sweep import MAX_JOBS, Sweep
+from hydratune.sweeps.sweep import MAX_JOBS, Sweep, check_own_repos
 
 
 def run_grid(sweep: Sweep) -> None:
@@ -14,6 +14,7 @@ def run_grid(sweep: Sweep) -> None:
     if math.prod(map(len, axes.values())) > MAX_JOBS:
         raise UserError(f"This grid has more than {MAX_JOBS:,} jobs. Narrow it, or search with hydra/sweeper=optuna.")
     points = [sweep.point(overrides) for overrides in product(*axes.values())]
+    check_own_repos(points)
     with sweep.running():
         sweep.launch(points, sweep.place(points, sweep.settings.keep_checkpoints or len(points) == 1, loosely=True))
 

@@ -12,7 +12,7 @@ from hydratune.errors import UserError
 from hydratune.sweeps.grid import options_of
 from hydratune.sweeps.job import Job
 from hydratune.sweeps.study import open_study, optuna, reopened
-from hydratune.sweeps.sweep import MAX_JOBS, Point, Sweep
+from hydratune.sweeps.sweep import MAX_JOBS, Point, Sweep, check_own_repos
 
 log = logging.getLogger(__name__)
 
@@ -38,10 +38,10 @@ class Search:
             )
         # Every choice, and both ends of every range.
         corner = {key: _extremes(each)[0] for key, each in self.space.items()}
-        self.corner = self._point(corner).config
-        for key, distribution in self.space.items():
-            for value in _extremes(distribution)[1:]:
-                self._point(corner | {key: value})
+        others = [corner | {key: value} for key, each in self.space.items() for value in _extremes(each)[1:]]
+        points = [self._point(values) for values in (corner, *others)]
+        check_own_repos(points)
+        self.corner = points[0].config
 
     def run(self) -> None:
         with self.sweep.running():

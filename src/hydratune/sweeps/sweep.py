@@ -3,7 +3,7 @@
 import copy
 import logging
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import count
@@ -52,6 +52,17 @@ def compose_point(context: HydraContext, master: DictConfig, overrides: Sequence
             del task["hydra"]
         config = settled(resolve(task), overridden_keys(overrides), master.hydra.job.config_name)
     return Point(list(overrides), with_absolute_paths(config), composed)
+
+
+def check_own_repos(points: Iterable[Point]) -> None:
+    """Or the hub would show whichever job ended last."""
+    owners: dict[str, Config] = {}
+    for point in points:
+        if (repo := point.config.hub.repo) and owners.setdefault(repo, point.config) != point.config:
+            raise UserError(
+                f"Several jobs would push to hub.repo={repo}, each over the last. Leave it out, and push the best "
+                f"afterwards with resume=DIR hub.repo={repo}; or name one for each, as in 'hub.repo={repo}-${{seed}}'."
+            )
 
 
 class Sweep:
