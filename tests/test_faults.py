@@ -3,17 +3,23 @@
 import os
 import random
 import resource
+import shutil
 import socket
+import subprocess
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from helpers import (
+    DEMO,
     RECIPE,
     assert_identical_runs,
     before_step,
+    command,
     interrupted,
     losses,
     run,
+    run_here,
     saved_steps,
     train,
 )
@@ -57,6 +63,66 @@ def test_the_best_of_a_checkpoint_that_may_be_fallen_back_on_is_kept(tmp_path):
     checkpoints.wait()
     (checkpoints.path(4) / "model.safetensors").write_text("cut")
     assert (checkpoints.latest().best_step, checkpoints.steps()) == (1, [1, 3, 4])
+
+
+def flip_a_bit(path):
+    data = bytearray(path.read_bytes())
+    data[-9] ^= 1
+    path.write_bytes(data)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "optimizer.safetensors", "progress.json", "checksums.json"])
+def test_a_checkpoint_with_one_wrong_bit_gives_way_to_the_one_before(
+    models, unbroken, tmp_path, monkeypatch, caplog, name
+):
+    interrupted(monkeypatch, 45, tmp_path, models("bert"), *RECIPE)
+    flip_a_bit(tmp_path / "checkpoints/step-0000045" / name)
+    train(None, models("bert"), *RECIPE, f"resume={tmp_path}")
+    assert "step-0000045 is damaged" in caplog.text
+    assert_identical_runs(tmp_path, unbroken)
+
+
+def test_a_damaged_best_model_is_never_used(models, tmp_path, monkeypatch):
+    recipe = [models("bert"), "trainer.max_steps=6", "trainer.eval_every=2", "trainer.lr=1e-12"]  # no gain after step 2
+    interrupted(monkeypatch, 5, tmp_path, *recipe)
+    flip_a_bit(best := tmp_path / "checkpoints/step-0000002/model.safetensors")
+    assert "step-0000002 is damaged" in run_here("predict", f"run={tmp_path}", "text=fine")
+    with pytest.raises(UserError, match="step-0000002 is damaged"):
+        train(None, *recipe, f"resume={tmp_path}")
+    assert not (tmp_path / "model").exists()
+    flip_a_bit(best)
+    assert train(None, *recipe, f"resume={tmp_path}")["best_step"] == 2
+
+
+def test_an_adapter_is_never_put_on_other_weights_than_it_was_trained_on(models, tmp_path, monkeypatch):
+    weights = shutil.copytree(models("bert"), tmp_path / "base") / "model.safetensors"
+    recipe, original = [weights.parent, "trainer=smoke", "model.lora.rank=2"], weights.read_bytes()
+
+    def replace_weights(_):
+        save_file({name: 2 * each for name, each in load_file(weights).items()}, tmp_path / "new")
+        (tmp_path / "new").replace(weights)
+
+    train(tmp_path / "unbroken", *recipe)
+    interrupted(monkeypatch, 2, folder := tmp_path / "run", *recipe)
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="have changed since this run began"):
+        before_step(patch, 3, replace_weights)  # the export reads them again
+        train(None, *recipe, f"resume={folder}")
+    assert "have changed since this run began" in run_here("train", f"resume={folder}")
+    assert "have changed since this run began" in run_here("predict", f"run={folder}", "text=fine")
+    assert not (folder / "model").exists()
+
+    weights.write_bytes(original)
+    train(None, *recipe, f"resume={folder}")
+    assert_identical_runs(folder, tmp_path / "unbroken")
+
+
+def test_predict_ends_quietly_when_its_reader_has_left(unbroken):
+    reading, writing = os.pipe()
+    os.close(reading)
+    arguments = command("predict", f"run={unbroken}", f"input={DEMO}/train.csv")
+    with os.fdopen(writing, "w") as closed:
+        done = subprocess.run(arguments, stdout=closed, stderr=subprocess.PIPE, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
 
 
 def test_a_damaged_cache_changes_nothing(models, tmp_path, monkeypatch):

@@ -8,7 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from hydratune.errors import UserError
-from hydratune.storage import DamagedRecord, commit, draft_of, read_record, remove, write_record
+from hydratune.storage import (
+    DamagedRecord,
+    checksums_of,
+    commit,
+    draft_of,
+    read_checksums,
+    read_record,
+    remove,
+    write_checksums,
+    write_record,
+)
 from hydratune.strategy import Ranks
 
 log = logging.getLogger(__name__)
@@ -47,12 +57,18 @@ class Checkpoints:
     def latest(self) -> Progress:
         """Where the newest whole checkpoint stands; the start, if there is none."""
         for step in reversed(self.steps()):
-            if progress := self._read(step):
+            if self._is_unchanged(step) and (progress := self._read(step)):
                 return progress
             log.warning("%s is damaged, so it is passed over.", self.path(step))
         if self.steps():
             raise UserError(f"Every checkpoint in {self.folder} is damaged. Restore one, or start a new run.")
         return Progress()
+
+    def with_whole_model(self, step: int) -> Path:
+        """A checkpoint's folder, for one who reads only its weights."""
+        if not self._is_unchanged(step, prefix="model"):
+            raise UserError(f"The model in {self.path(step)} is damaged. Restore it from a copy, or start a new run.")
+        return self.path(step)
 
     def save(self, write_tensors: Callable[[Path], None], progress: Progress) -> None:
         """Every rank calls this. Training waits for the writing, but not for the disk."""
@@ -79,6 +95,7 @@ class Checkpoints:
 
     def _commit(self, draft: Path, record: dict[str, Any]) -> None:
         write_record(draft / PROGRESS_FILE, record)
+        write_checksums(draft, checksums_of(draft.iterdir()))
         commit(draft, self.path(record["step"]))
         earlier = [step for step in self.steps() if step <= record["step"]]
         kept = earlier[-self.keep :] if self.keep else earlier
@@ -87,6 +104,14 @@ class Checkpoints:
         for step in earlier:
             if step not in kept and step not in bests:
                 remove(self.path(step))
+
+    def _is_unchanged(self, step: int, prefix: str = "") -> bool:
+        folder = self.path(step)
+        try:
+            written = {name: value for name, value in read_checksums(folder).items() if name.startswith(prefix)}
+            return checksums_of(folder / name for name in written) == written
+        except (FileNotFoundError, DamagedRecord):
+            return False
 
     def _read(self, step: int) -> Progress | None:
         try:

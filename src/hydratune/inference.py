@@ -1,6 +1,7 @@
 """`eval` and `predict`: a run's model on other rows, a chunk at a time."""
 
 import logging
+import os
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -78,7 +79,7 @@ def _opened(config: EvalConfig | PredictConfig, keys: list[str], other_rows: boo
         if record.config.model.allow_pickle and not config.trust:
             check_trusted(Config(model=record.config.model), keys)
         log.warning("This run has not finished; using its checkpoint of step %d.", step)
-        export(blueprint_of(record.config, base, task), checkpoints.path(step), Path(scratch, "model"))
+        export(blueprint_of(record.config, base, task), checkpoints.with_whole_model(step), Path(scratch, "model"))
         yield Trained(record, task, labels, Path(scratch, "model"))
 
 
@@ -135,9 +136,17 @@ def predict(config: PredictConfig, keys: list[str]) -> None:
             write_records(output, records)
             log.info("Wrote %s predictions to %s", f"{tally.read or 1:,}", output)
         else:
-            dump_json_lines(sys.stdout, records)
+            _print_records(records)
     for note in tally.notes():
         log.warning("%s", note)
+
+
+def _print_records(records: Iterator[Record]) -> None:
+    try:
+        dump_json_lines(sys.stdout, records)
+        sys.stdout.flush()
+    except BrokenPipeError:  # as after `| head`. Python would flush again as it exits, and complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _rows_to_predict(config: PredictConfig, data: DataConfig, tally: Tally) -> Iterator[Example]:

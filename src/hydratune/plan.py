@@ -9,7 +9,7 @@ import numpy as np
 from hydratune.config.schema import Config, TrainerConfig
 from hydratune.dataset import Dataset, prepare, read_splits
 from hydratune.errors import UserError, suggest
-from hydratune.pretrained import Base
+from hydratune.pretrained import Base, frozen_checksums
 from hydratune.run_folder import RunFolder, RunRecord
 from hydratune.strategy import Blueprint, Objective
 from hydratune.tasks.base import Goal, Task
@@ -50,6 +50,8 @@ def make_plan(config: Config, folder: RunFolder) -> Plan:
         _check_same_data(stored, splits.fingerprints, splits.labels.names, folder.path)
     base = Base.load(folder.base, stored.model_revision) if stored and folder.base.exists() else None
     dataset = prepare(config, splits, base)
+    if base is None:
+        dataset.base.checksums = frozen_checksums(config.model)
 
     trainer = config.trainer
     if not trainer.max_steps and splits.stream and splits.streamed_rows is None:

@@ -1,7 +1,7 @@
 """A model's architecture and tokenizer: everything about it but the weights."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from hydratune.config.schema import DataConfig, ModelConfig, ScratchConfig
 from hydratune.data.labels import Labels
 from hydratune.errors import UserError
 from hydratune.loading import loading
+from hydratune.storage import checksums_of, read_checksums, write_checksums
 
 PROBLEM_TYPES = {
     "classification": "single_label_classification",
@@ -28,16 +29,28 @@ class Base:
     architecture: Any  # a transformers config, with the task's labels
     tokenizer: Any  # its model_max_length is the run's truncation
     revision: str | None = None  # the hub's commit
+    checksums: dict[str, str] = field(default_factory=dict)  # for a folder, which has no commit: see `frozen_checksums`
 
     def save(self, folder: Path) -> None:
         self.architecture.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
+        if self.checksums:
+            write_checksums(folder, self.checksums)
 
     @classmethod
     def load(cls, folder: Path, revision: str | None = None) -> "Base":
         with loading(str(folder)):
             architecture = hf.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-            return cls(architecture, hf.AutoTokenizer.from_pretrained(folder, trust_remote_code=False), revision)
+            tokenizer = hf.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        return cls(architecture, tokenizer, revision, read_checksums(folder))
+
+
+def frozen_checksums(model: ModelConfig) -> dict[str, str]:
+    """Of the local weights that a run relies on to the end, since its checkpoints hold only what LoRA trains."""
+    if not model.lora.rank:
+        return {}
+    folder = Path(str(model.name))
+    return checksums_of(list(folder.glob("*.safetensors")) or folder.glob("pytorch_model*.bin"))
 
 
 def load_base(model: ModelConfig, data: DataConfig, labels: Labels, training_texts: Iterable[str]) -> Base:

@@ -120,7 +120,7 @@ class Session:
     def _finish(self) -> dict[str, Any]:
         best_step, test = self.progress.best_step, None
         assert best_step is not None  # the last step is always evaluated
-        best = self.checkpoints.path(best_step)
+        best = self.checkpoints.with_whole_model(best_step)
         if "test" in self.plan.dataset.tokens:
             log.info("Scoring the test split with the best model, from step %d.", best_step)
             with self._timed("testing"):

@@ -1,17 +1,21 @@
-"""Writes that a crash cannot leave half done."""
+"""Writes that a crash cannot leave half done, and checksums to tell that they still stand."""
 
+import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from xxhash import xxh3_64
 
 from hydratune.errors import UserError
 
 FORMAT_VERSION = 1
 LOCK_FILE = ".lock"
+CHECKSUMS_FILE = "checksums.json"
 
 
 class DamagedRecord(UserError):
@@ -105,3 +109,21 @@ def read_record(path: Path) -> dict[str, Any]:
     if version > FORMAT_VERSION:
         raise UserError(f"{path} has format version {version}, which is newer than this hydratune. Upgrade hydratune.")
     return record
+
+
+def checksums_of(paths: Iterable[Path]) -> dict[str, str]:
+    """By file name. XXH3 keeps up with the page cache, where SHA-256 would take seconds for each checkpoint."""
+    checksums = {}
+    for path in paths:
+        with path.open("rb") as file:
+            checksums[path.name] = hashlib.file_digest(file, xxh3_64).hexdigest()
+    return checksums
+
+
+def write_checksums(folder: Path, checksums: dict[str, str]) -> None:
+    write_record(folder / CHECKSUMS_FILE, {"xxh3_64": checksums})
+
+
+def read_checksums(folder: Path) -> dict[str, str]:
+    """A folder need not have any."""
+    return read_record(folder / CHECKSUMS_FILE)["xxh3_64"] if (folder / CHECKSUMS_FILE).exists() else {}

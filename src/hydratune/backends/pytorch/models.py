@@ -18,6 +18,7 @@ from hydratune.backends.pytorch.tensors import load_tensors
 from hydratune.config.schema import LoraConfig
 from hydratune.errors import UserError, first_line
 from hydratune.loading import loading
+from hydratune.pretrained import frozen_checksums
 from hydratune.storage import atomic
 from hydratune.strategy import Blueprint
 
@@ -38,6 +39,11 @@ def build_model(blueprint: Blueprint, device_map: dict[str, str] | None = None) 
     if settings.scratch:
         return _from_scratch(copy.deepcopy(blueprint.base.architecture), blueprint.seed, device_map or {}), None
     model, report = _load_pretrained(blueprint, device_map)
+    if blueprint.base.checksums and blueprint.base.checksums != frozen_checksums(settings):
+        raise UserError(
+            f"The weights in model.name={settings.name} have changed since this run began, and its LoRA adapter "
+            "fits only the old ones. Put those back, or start a new run."
+        )
     remove_hook_from_submodules(model)
     fresh = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
     body = f"{model.base_model_prefix}."
