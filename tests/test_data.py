@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import settings as examples
@@ -17,12 +18,13 @@ from hydratune.config.checks import AUGMENTERS
 from hydratune.config.schema import DataConfig
 from hydratune.data.augment import BUILT_IN
 from hydratune.data.cache import cached_tokens
-from hydratune.data.examples import Example
+from hydratune.data.examples import Example, listed
 from hydratune.data.feed import ShuffledFeed
 from hydratune.data.splits import hold_out
 from hydratune.data.tokens import microbatches
 from hydratune.dataset import prepare, read_splits
 from hydratune.errors import UserError
+from hydratune.reporting.records import write_records
 
 quick = examples(max_examples=100, derandomize=True, deadline=None)
 
@@ -229,3 +231,38 @@ def own_rows(count):
 def test_a_source_of_the_users_own():
     splits = read_splits(DataConfig(source={"_target_": "test_data.own_rows", "count": 40}))
     assert splits.summary()["rows"] == {"train": 36, "valid": 4}
+
+
+@pytest.mark.parametrize("name", ["cv{}_{}.csv", "{1}{0}.csv"])
+@pytest.mark.parametrize("scored", ["test", "dev"])
+def test_folds_are_told_from_parts_by_their_rows(tmp_path, name, scored):
+    def write(number, split, rows):
+        write_csv(tmp_path / name.format(number, split), [("text", "label"), *((f"row {i}", i % 2) for i in rows)])
+
+    for number in range(3):
+        write(number, scored, range(number, 60, 3))
+        write(number, "train", range(60 + number, 120, 3))
+    assert read_splits(DataConfig(path=str(tmp_path))).tallies["train"].read == 60
+    for number in range(3):
+        write(number, "train", [row for row in range(60) if row % 3 != number])
+    with pytest.raises(UserError, match="look like folds: 60 of their 60 rows"):
+        read_splits(DataConfig(path=str(tmp_path)))
+
+
+def test_a_test_file_without_labels_is_left_out_unless_it_was_asked_for(tmp_path):
+    write_csv(tmp_path / "train.csv", [("id", "text", "label"), *((i, f"row {i}", i % 2) for i in range(40))])
+    unlabelled = write_csv(tmp_path / "test.csv", [("id", "text"), (1, "Which is this?")])
+    splits = read_splits(DataConfig(path=str(tmp_path)))
+    assert list(splits.examples) == ["train", "valid"] and "test split is not scored" in splits.notes()[0]
+    for key in ("test_path", "valid_path"):
+        with pytest.raises(UserError, match="has no column 'label'"):
+            read_splits(DataConfig(path=str(tmp_path), **{key: str(unlabelled)}))
+
+
+@quick
+@given(st.lists(st.from_regex(r"[a-z][a-z, ']{0,8}[a-z]", fullmatch=True), max_size=4))
+def test_a_list_of_names_reads_back_as_python_numpy_and_predict_write_it(tmp_path_factory, names):
+    assert listed(str(names)) == listed(str(np.array(names))) == names
+    write_records(path := tmp_path_factory.getbasetemp() / "labels.csv", [{"labels": names}])
+    cell = pd.read_csv(path, keep_default_na=False, dtype=str)["labels"][0]
+    assert (listed(cell) if cell.startswith("[") else cell.split(",")) == names

@@ -13,8 +13,9 @@ from hydratune.data.examples import Example, Tally, read_examples
 from hydratune.data.feed import Augmenting, Feed, ShuffledFeed
 from hydratune.data.labels import Labels, learn_labels
 from hydratune.data.sources import Source, find_sources
-from hydratune.data.splits import hold_out, sample, text_key
+from hydratune.data.splits import hold_out, refuse_folds, sample, text_key
 from hydratune.data.stream import VALID_ROWS, StreamFeed, hold_out_from_stream
+from hydratune.data.table import NoTargets
 from hydratune.data.tokens import Tokens
 from hydratune.errors import UserError
 from hydratune.pretrained import Base, load_base
@@ -103,18 +104,31 @@ def read_splits(data: DataConfig) -> Splits:
     return _streamed_splits(sources, data) if data.streaming else _whole_splits(sources, data)
 
 
+def _read(
+    split: str, source: Source, data: DataConfig, tally: Tally, remarks: list[str], cap: int | None = None
+) -> list[Example]:
+    try:
+        return list(islice(read_examples(source, data, tally), cap))
+    except NoTargets as error:
+        if split != "test" or data.test_path or tally.read:
+            raise
+        remarks.append(f"The test split is not scored. {error}")  # GLUE and competitions ship it so
+        return []
+
+
 def _whole_splits(sources: dict[str, Source], data: DataConfig) -> Splits:
-    tallies = {split: Tally() for split in sources}
-    raw = {split: list(read_examples(source, data, tallies[split])) for split, source in sources.items()}
-    _check_any(raw["train"], tallies["train"], data)
+    tallies, pairs = {split: Tally() for split in sources}, data.text_pair is not None
     remarks: list[str] = []
+    raw = {split: _read(split, source, data, tallies[split], remarks) for split, source in sources.items()}
+    _check_any(raw["train"], tallies["train"], data)
     labels = learn_labels(raw["train"], data, remarks)
-    for split in raw.keys() - {"train"}:  # -1 can be a score, but a whole split of it is the hub's "unlabelled"
+    for split in sorted(raw.keys() - {"train"}):
+        refuse_folds(raw["train"], raw[split], pairs)
+        # -1 can be a score, but a whole split of it is the hub's "unlabelled".
         if all(example.label in ("-1", "-1.0") for example in raw[split]):
             raw[split] = [example._replace(label="") for example in raw[split]]
     examples = {split: list(labels.apply(raw.pop(split), data, tallies[split])) for split in sources}
     if not examples.get("valid"):
-        pairs = data.text_pair is not None
         examples["train"], examples["valid"] = hold_out(examples["train"], data.valid_fraction, data.seed, pairs)
     _check_valid(examples["valid"], data)
     order = ("train", "valid", "test")
@@ -126,8 +140,9 @@ def _streamed_splits(sources: dict[str, Source], data: DataConfig) -> Splits:
     """A stream has no random access: `data.limit` and the cap on scored rows take its first rows."""
     tallies = {split: Tally() for split in sources}
     cap = min(VALID_ROWS, data.limit or VALID_ROWS)
+    remarks: list[str] = []
     scored = {
-        split: list(islice(read_examples(sources[split], data, tallies[split]), cap))
+        split: _read(split, sources[split], data, tallies[split], remarks, cap)
         for split in ("valid", "test")
         if split in sources
     }
@@ -151,7 +166,7 @@ def _streamed_splits(sources: dict[str, Source], data: DataConfig) -> Splits:
     _check_valid(scored["valid"], data)
     examples = {"train": start} | {split: rows for split, rows in scored.items() if rows}
     fingerprints = {split: fingerprint(rows) for split, rows in examples.items()}
-    splits = Splits(Labels(data.task, []), examples, tallies, fingerprints, stream=stream)
+    splits = Splits(Labels(data.task, []), examples, tallies, fingerprints, remarks, stream)
     if not sources["train"].remote:  # one pass finds a bad row now, instead of hours into training
         counted = 0
         fingerprints["train"] = fingerprint(row for row in stream() if (counted := counted + 1))

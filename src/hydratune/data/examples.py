@@ -11,6 +11,8 @@ from hydratune.data.sources import Source
 from hydratune.data.table import MAX_CELL_CHARS, Table, Wanted, is_blank
 from hydratune.errors import UserError
 
+QUOTED = r"'[^']*'" + r'|"[^"]*"'
+
 
 class Example(NamedTuple):
     text: str  # or the prompt
@@ -166,5 +168,9 @@ def listed(label: str) -> list[str] | None:
     """The items of a list that pandas wrote into a cell: ['a', 'b'], or from NumPy ['a' 'b'] and [1 2]."""
     if not (label.startswith("[") and label.endswith("]")):
         return None
-    between = r"\s+" if re.fullmatch(r"[\d.\s]*", label[1:-1]) else r""",|(?<=['"])\s+(?=['"])"""
-    return [item for cell in re.split(between, label[1:-1]) if (item := cell.strip().strip("'\""))]
+    inner = label[1:-1].strip()
+    if re.fullmatch(rf"(?:(?:{QUOTED})[\s,]*)+", inner):
+        cells = re.findall(QUOTED, inner)
+    else:
+        cells = inner.split(None if re.fullmatch(r"[\d.\s]*", inner) else ",")
+    return [item for cell in cells if (item := cell.strip().strip("'\""))]

@@ -6,6 +6,7 @@ from collections.abc import Hashable
 import numpy as np
 
 from hydratune.data.examples import Example
+from hydratune.errors import UserError
 
 
 def text_key(example: Example, pairs: bool) -> str:
@@ -46,6 +47,20 @@ def hold_out(examples: list[Example], fraction: float, seed: int, pairs: bool) -
             held[group] = True
     is_held = held[group_of]
     return pick(examples, np.flatnonzero(~is_held)), pick(examples, np.flatnonzero(is_held))
+
+
+def refuse_folds(train: list[Example], scored: list[Example], pairs: bool) -> None:
+    """By name, cv1_test.csv and cv2_test.csv could be parts of one file. Folds show by their rows."""
+    files = {example.file for example in scored}
+    if not 1 < len(files) == len({example.file for example in train}):
+        return
+    trained = {text_key(example, pairs) for example in train}
+    if 2 * (leaked := sum(text_key(example, pairs) in trained for example in scored)) > len(scored):
+        raise UserError(
+            f"{min(files)} and the files numbered like it look like folds: {leaked:,} of their {len(scored):,} rows "
+            "are in the training files too. Give one fold's files as data.path, data.valid_path and data.test_path. "
+            "If they are parts of one file, join them."
+        )
 
 
 def sample(examples: list[Example], limit: int | None, seed: int) -> list[Example]:

@@ -23,6 +23,10 @@ USUAL_HEADINGS = {
 }
 
 
+class NoTargets(UserError):
+    pass
+
+
 @dataclass
 class Table:
     name: str
@@ -38,7 +42,7 @@ class Table:
         if found:
             raise UserError(f"{self.name} has {len(found)} columns called {column!r}. Give data.{key} a position.")
         listing = ", ".join(f"{index}: {name[:30]!r}" for index, name in enumerate(self.columns[:20]))
-        raise UserError(
+        raise (NoTargets if key in ("label", "answer") else UserError)(
             f"{self.name} has no column {column!r}. Its columns are {listing}. Set data.{key} to a name or a "
             "position; if these are not its headings, set data.header or data.separator."
         )

@@ -53,10 +53,15 @@ def _grid(records: Iterator[Record]) -> Iterator[list[Any]]:
             if isinstance(value, dict):
                 flat |= {f"{key}.{name}": inner for name, inner in value.items()}
             else:
-                flat[key] = ",".join(value) if isinstance(value, list) else value
+                flat[key] = _as_cell(value) if isinstance(value, list) else value
         if index == 0:
             yield list(flat)
         yield list(flat.values())
+
+
+def _as_cell(names: list[str]) -> str:
+    is_plain = names and not any("," in name for name in names)
+    return ",".join(names) if is_plain else json.dumps(names, ensure_ascii=False)
 
 
 def _write_delimited(path: Path, records: Iterator[Record]) -> None:
