@@ -65,21 +65,38 @@ def test_the_best_of_a_checkpoint_that_may_be_fallen_back_on_is_kept(tmp_path):
     assert (checkpoints.latest().best_step, checkpoints.steps()) == (1, [1, 3, 4])
 
 
-def flip_a_bit(path):
+def flip_a_bit(path, place=-9):
     data = bytearray(path.read_bytes())
-    data[-9] ^= 1
+    data[place] ^= 1
     path.write_bytes(data)
 
 
-@pytest.mark.parametrize("name", ["model.safetensors", "optimizer.safetensors", "progress.json", "checksums.json"])
-def test_a_checkpoint_with_one_wrong_bit_gives_way_to_the_one_before(
-    models, unbroken, tmp_path, monkeypatch, caplog, name
-):
+def test_no_wrong_bit_in_a_checkpoint_goes_unnoticed(tmp_path):
+    checkpoints = Checkpoints(tmp_path)
+    for step in (1, 2):
+        checkpoints.save(lambda folder: (folder / "model.safetensors").write_text("whole"), Progress(step))
+    checkpoints.wait()
+    for path in checkpoints.path(2).iterdir():
+        for place in range(path.stat().st_size):
+            flip_a_bit(path, place)
+            assert Checkpoints(tmp_path).latest() == Progress(1), (path.name, place)
+            flip_a_bit(path, place)
+    assert checkpoints.latest() == Progress(2)
+
+
+def test_a_damaged_checkpoint_gives_way_to_the_one_before_and_is_not_kept(models, unbroken, tmp_path, monkeypatch):
     interrupted(monkeypatch, 45, tmp_path, models("bert"), *RECIPE)
-    flip_a_bit(tmp_path / "checkpoints/step-0000045" / name)
+    flip_a_bit(tmp_path / "checkpoints/step-0000045/optimizer.safetensors")
+    interrupted(monkeypatch, 50, tmp_path, models("bert"), *RECIPE, f"resume={tmp_path}")
+    assert saved_steps(tmp_path) == [40, 50]
     train(None, models("bert"), *RECIPE, f"resume={tmp_path}")
-    assert "step-0000045 is damaged" in caplog.text
     assert_identical_runs(tmp_path, unbroken)
+
+
+def test_a_complete_run_needs_no_checkpoint(models, tmp_path):
+    result = train(tmp_path, models("bert"), "trainer=smoke")
+    flip_a_bit(tmp_path / "checkpoints/step-0000004/optimizer.safetensors")
+    assert train(None, models("bert"), "trainer=smoke", f"resume={tmp_path}") == result
 
 
 def test_a_damaged_best_model_is_never_used(models, tmp_path, monkeypatch):

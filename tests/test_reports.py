@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from sklearn.metrics import confusion_matrix
 
 import hydratune
-from helpers import ROOT, demo_rows, losses, run, train, write_csv, write_questions
+from helpers import ROOT, demo_rows, interrupted, losses, run, run_here, train, write_csv, write_questions
 from hydratune.config.composition import overrides_of
 from hydratune.reporting.charts import Axis
 from hydratune.storage import read_record
@@ -106,3 +106,12 @@ def test_any_words_survive_the_command_line(words):
 def test_an_axis_holds_its_values(values):
     axis = Axis(values, 10, 200)
     assert all(10 <= axis(value) <= 200 for value in values) and 2 <= len(axis.ticks) <= 8
+
+
+def test_a_run_made_longer_and_stopped_does_not_show_its_old_models_mistakes(models, tmp_path, monkeypatch):
+    train(tmp_path, models("bert"), "trainer=smoke")
+    mistake = html.escape(read_record(tmp_path / "diagnosis.json")["valid"]["mistakes"][0]["text"][:12])
+    assert mistake in (tmp_path / "report.html").read_text()
+    interrupted(monkeypatch, 6, tmp_path, models("bert"), "trainer.max_steps=9", f"resume={tmp_path}")
+    assert run_here("report", tmp_path) is None
+    assert mistake not in (tmp_path / "report.html").read_text()

@@ -14,6 +14,7 @@ import torch
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import hydratune
 from helpers import (
     DEMO,
     RECIPE,
@@ -140,6 +141,12 @@ def test_a_finished_run_made_longer_is_unfinished_until_it_ends(models, unbroken
     before_step(monkeypatch, 163, lambda _: seen.append(status(folder)))
     train(None, models("bert"), *RECIPE, f"resume={folder}", "trainer.max_steps=164")
     assert [*seen, status(folder)] == ["interrupted", "completed"]
+
+
+def test_resume_alone_keeps_the_runs_settings_in_python_too(models, unbroken, tmp_path, monkeypatch):
+    interrupted(monkeypatch, 150, tmp_path, models("bert"), *RECIPE)
+    hydratune.train(hydratune.compose(f"resume={tmp_path}"))
+    assert_identical_runs(tmp_path, unbroken)
 
 
 def test_a_folder_is_never_shared_or_taken_from_its_owner(models, tmp_path):

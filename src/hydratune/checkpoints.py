@@ -46,6 +46,7 @@ class Checkpoints:
     def __init__(self, folder: Path, keep: int | None = None, ranks: Ranks | None = None) -> None:
         self.folder, self.keep, self.ranks = folder, keep, ranks or Ranks()
         self._committing: Future[None] | None = None
+        self._damaged: set[int] = set()
 
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step:07d}"
@@ -60,6 +61,7 @@ class Checkpoints:
             if self._is_unchanged(step) and (progress := self._read(step)):
                 return progress
             log.warning("%s is damaged, so it is passed over.", self.path(step))
+            self._damaged.add(step)
         if self.steps():
             raise UserError(f"Every checkpoint in {self.folder} is damaged. Restore one, or start a new run.")
         return Progress()
@@ -97,8 +99,10 @@ class Checkpoints:
         write_record(draft / PROGRESS_FILE, record)
         write_checksums(draft, checksums_of(draft.iterdir()))
         commit(draft, self.path(record["step"]))
+        self._damaged.discard(record["step"])
         earlier = [step for step in self.steps() if step <= record["step"]]
-        kept = earlier[-self.keep :] if self.keep else earlier
+        whole = [step for step in earlier if step not in self._damaged]
+        kept = whole[-self.keep :] if self.keep else whole
         # Each one's own best too, since a damaged checkpoint gives way to the one before.
         bests = [progress.best_step for progress in map(self._read, kept) if progress]
         for step in earlier:
@@ -114,6 +118,8 @@ class Checkpoints:
             return False
 
     def _read(self, step: int) -> Progress | None:
+        if not self._is_unchanged(step, prefix=PROGRESS_FILE):
+            return None
         try:
             record = read_record(self.path(step) / PROGRESS_FILE)
             whole = all((self.path(step) / name).stat().st_size == size for name, size in record.pop("files").items())

@@ -118,7 +118,8 @@ class _Run:
         if any(other != plan.dataset.splits.fingerprints for other in ranks.gather(plan.dataset.splits.fingerprints)):
             raise UserError("The ranks read different rows. data.path or data.source must give the same on each.")
         if result := _earlier_result(plan, folder):
-            log.info("This run is complete. Raise trainer.epochs or trainer.max_steps to train it further.")
+            limit = "trainer.patience" if result["steps"] < plan.total_steps else "trainer.epochs or trainer.max_steps"
+            log.info("This run is complete. Raise %s to train it further.", limit)
             if config.hub.repo and ranks.is_main:
                 Publisher(config).conclude(folder.model, result)
             return result
@@ -138,6 +139,8 @@ def _earlier_result(plan: Plan, folder: RunFolder) -> dict[str, Any] | None:
     result = folder.read_result()
     if result.get("status") != "completed":
         return None
+    if result["steps"] >= plan.total_steps:
+        return result
     if not (checkpoints := Checkpoints(folder.checkpoints)).steps():
         if plan.total_steps == folder.read().total_steps:
             return result

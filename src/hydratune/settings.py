@@ -1,11 +1,18 @@
 """The settings that a training command stands for."""
 
 from hydratune.config.checks import check
+from hydratune.config.composition import compose_training, overridden_keys
 from hydratune.config.schema import Config, overlay
 from hydratune.run_folder import RunFolder
 from hydratune.trust import check_trusted
 
 SHIPPED_CONFIGS = ("train", "inspect_data", "fetch")
+
+
+def compose(*overrides: str) -> Config:
+    """The settings of `python -m experiments.train OVERRIDES`, for `hydratune.train`."""
+    config = compose_training(overrides)
+    return settled(config, overridden_keys(overrides), "train") if config.resume else config
 
 
 def settled(config: Config, given_keys: list[str], config_name: str | None) -> Config:

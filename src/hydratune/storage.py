@@ -121,9 +121,15 @@ def checksums_of(paths: Iterable[Path]) -> dict[str, str]:
 
 
 def write_checksums(folder: Path, checksums: dict[str, str]) -> None:
-    write_record(folder / CHECKSUMS_FILE, {"xxh3_64": checksums})
+    """Into a folder that is still a draft. It is no record, so that any damage to it reads as damage."""
+    (folder / CHECKSUMS_FILE).write_text(json.dumps(checksums, indent=2) + "\n")
 
 
 def read_checksums(folder: Path) -> dict[str, str]:
     """A folder need not have any."""
-    return read_record(folder / CHECKSUMS_FILE)["xxh3_64"] if (folder / CHECKSUMS_FILE).exists() else {}
+    try:
+        return dict(json.loads((folder / CHECKSUMS_FILE).read_bytes()))
+    except FileNotFoundError:
+        return {}
+    except (ValueError, TypeError) as error:
+        raise DamagedRecord(f"{folder / CHECKSUMS_FILE} is damaged. Restore it from a copy.") from error

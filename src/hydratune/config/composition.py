@@ -30,8 +30,7 @@ def register_schemas() -> None:
     OmegaConf.register_new_resolver("packaged", lambda name: str(_PACKAGE / name), replace=True)
 
 
-def compose(*overrides: str) -> Config:
-    """The settings of `python -m experiments.train OVERRIDES`, for `hydratune.train`."""
+def compose_training(overrides: Sequence[str]) -> Config:
     register_schemas()
     with plain_errors(), hydra.initialize_config_dir(str(CONF_DIR), version_base="1.3"):
         return resolve(hydra.compose("train", [as_typed(override) for override in overrides]))

@@ -19,7 +19,8 @@ SPLIT_NAMES = {"valid": "Validation", "test": "Test"}
 
 def write_run_page(folder: RunFolder, result: dict[str, Any]) -> None:
     record, events = folder.read(), read_events(folder.metrics)
-    diagnoses = read_record(folder.diagnosis) if folder.diagnosis.exists() and result.get("valid") else {}
+    has_ended = result.get("status") in ("completed", "pruned")  # or the file is from before it was made longer
+    diagnoses = read_record(folder.diagnosis) if has_ended and folder.diagnosis.exists() else {}
     scores = {split: result[split] for split in SPLIT_NAMES if result.get(split)}
     metric, config = result.get("metric", "loss"), record.config
     sampled = [event for event in events if event.get("samples")]
