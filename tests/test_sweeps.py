@@ -92,8 +92,8 @@ def test_every_job_is_checked_before_the_first_starts(sweep, tmp_path):
 
 def test_jobs_may_not_push_over_each_other(sweep):
     dry_run = ["hydra/launcher=slurm", "hydra.launcher.dry_run=true"]
-    assert "each over the last" in sweep(*dry_run, "seed=1,2", "hub.repo=me/bert")
-    assert "each over the last" in sweep(*dry_run, "hydra/sweeper=optuna", "trainer.lr=1e-3,1e-4", "hub.repo=me/bert")
+    assert "adding -${seed}" in sweep(*dry_run, "seed=1,2", "hub.repo=me/bert")
+    assert "-${trainer.lr}" in sweep(*dry_run, "hydra/sweeper=optuna", "trainer.lr=1e-3,1e-4", "hub.repo=me/bert")
     assert sweep(*dry_run, "seed=1,2", "hub.repo=me/bert-${seed}") is None
     assert sweep(*dry_run, "hub.repo=me/bert") is None
 

@@ -3,6 +3,7 @@
 import csv
 import json
 import math
+import os
 import shutil
 
 import numpy as np
@@ -12,6 +13,8 @@ import peft
 import pytest
 import torch
 import transformers as hf
+from hypothesis import given
+from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 from scipy import stats
 from sklearn import metrics
@@ -37,7 +40,9 @@ from hydratune.data.examples import Example
 from hydratune.errors import UserError
 from hydratune.inference import evaluate, predict
 from hydratune.inspection import inspect_data
-from test_data import dataset
+from hydratune.tasks.base import Goal
+from hydratune.tasks.labelled import matthews
+from test_data import dataset, quick
 
 EXACT = HardwareConfig(device="cpu", precision="fp32")
 TEXTS, LABELS = ([row[key] for row in demo_rows("test")] for key in ("text", "label"))
@@ -342,3 +347,36 @@ def test_inspect_data_finds_the_problems_without_weights(models, tmp_path, capsy
         hydratune.compose(*settings(models("gpt2"), "data=qa", f"data.path={write_questions(tmp_path / 'q.jsonl')}"))
     )
     assert "\n[[It is " in capsys.readouterr().out
+
+
+@quick
+@given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 3)), min_size=1))
+@pytest.mark.filterwarnings("ignore:A single label")
+def test_mcc_is_scikit_learns(pairs):
+    predicted, expected = np.array(pairs).T
+    assert matthews(predicted, expected, 4) == pytest.approx(metrics.matthews_corrcoef(expected, predicted), abs=1e-12)
+
+
+@pytest.mark.parametrize("maximize", [True, False])
+def test_any_score_is_better_than_nan(maximize):
+    goal, undefined, defined = Goal("auc", maximize), {"auc": math.nan, "loss": 1}, {"auc": 0.3, "loss": 2}
+    assert goal.is_gain(defined, undefined) and not goal.is_gain(undefined, defined)
+
+
+def bare_number(predictions, references):
+    return 0.5
+
+
+def test_a_metric_that_names_no_value_is_refused_before_training(models, tmp_path):
+    with pytest.raises(UserError, match="Return a dict"):
+        train(tmp_path, models("bert"), "trainer.extra_metrics=[{_target_:test_tasks.bare_number,_partial_:true}]")
+    assert not (tmp_path / "run.json").exists()
+
+
+def test_an_output_replaces_neither_a_pipe_nor_a_link(classifier, tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with pytest.raises(UserError, match="a pipe or device"):
+        predict(PredictConfig(str(classifier[0]), text="fine", output=str(pipe)), [])
+    (link := tmp_path / "latest.jsonl").symlink_to(tmp_path / "march.jsonl")
+    predict(PredictConfig(str(classifier[0]), text="fine", output=str(link)), [])
+    assert pipe.is_fifo() and link.is_symlink() and read_jsonl(tmp_path / "march.jsonl")[0]["text"] == "fine"

@@ -21,7 +21,7 @@ from hydratune import slurm
 from hydratune.config.composition import overridden_keys, plain_errors, resolve
 from hydratune.config.overrides import value_text
 from hydratune.config.resuming import recipe, with_absolute_paths
-from hydratune.config.schema import Config
+from hydratune.config.schema import Config, flatten
 from hydratune.errors import UserError
 from hydratune.placement import launched_placement
 from hydratune.run_folder import RunFolder
@@ -58,10 +58,12 @@ def check_own_repos(points: Iterable[Point]) -> None:
     """Or the hub would show whichever job ended last."""
     owners: dict[str, Config] = {}
     for point in points:
-        if (repo := point.config.hub.repo) and owners.setdefault(repo, point.config) != point.config:
+        if (repo := point.config.hub.repo) and (owner := owners.setdefault(repo, point.config)) != point.config:
+            one, other = flatten(owner), flatten(point.config)
+            key = next(key for key in one if one[key] != other.get(key))
             raise UserError(
                 f"Several jobs would push to hub.repo={repo}, each over the last. Leave it out, and push the best "
-                f"afterwards with resume=DIR hub.repo={repo}; or name one for each, as in 'hub.repo={repo}-${{seed}}'."
+                f"afterwards with resume=DIR hub.repo={repo}; or tell them apart, as by adding -${{{key}}} to it."
             )
 
 

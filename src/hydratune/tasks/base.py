@@ -2,8 +2,9 @@
 
 import hashlib
 import json
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
@@ -42,7 +43,8 @@ class Goal:
         """A lower loss breaks ties, which are common while F1 or accuracy is still stuck at its floor."""
 
         def merit(of: Metrics) -> tuple[float, float]:
-            return (of[self.metric] if self.maximize else -of[self.metric]), -of["loss"]
+            score = of[self.metric] if self.maximize else -of[self.metric]
+            return (-math.inf if math.isnan(score) else score), -of["loss"]  # nothing compares as greater than NaN
 
         return best is None or merit(metrics) > merit(best)
 
@@ -99,6 +101,8 @@ class Task(ABC):
                 values = metric(predictions=outcomes.predicted.tolist(), references=outcomes.expected.tolist())
             except (ValueError, TypeError) as error:
                 raise UserError(f"extra_metrics: a metric does not fit this task: {first_line(error)}") from error
+            if not isinstance(values, Mapping):
+                raise UserError(f"extra_metrics: a metric gave {values!r:.40}. Return a dict from names to values.")
             metrics |= {name: np.asarray(value).tolist() for name, value in values.items()}
         return metrics
 

@@ -84,11 +84,9 @@ class Classification(LabelledTask):
         ]
 
     def _metrics(self, outcomes: Outcomes) -> Metrics:
-        from sklearn.metrics import matthews_corrcoef
-
         _, predicted, expected, _ = outcomes
-        mcc = matthews_corrcoef(expected, predicted) if np.ptp(expected) else 0
-        return {"accuracy": float(np.mean(predicted == expected)), "mcc": float(mcc), **self._per_class(outcomes)}
+        accuracy, mcc = float(np.mean(predicted == expected)), matthews(predicted, expected, len(self.labels))
+        return {"accuracy": accuracy, "mcc": mcc, **self._per_class(outcomes)}
 
     def _balanced_weights(self, targets: np.ndarray) -> np.ndarray:
         counts = np.bincount(targets, minlength=len(self.labels))
@@ -158,6 +156,13 @@ class Regression(LabelledTask):
             "pearson": float(pairs.corr("pearson").fillna(0).to_numpy()[0, 1]),
             "spearman": float(pairs.corr("spearman").fillna(0).to_numpy()[0, 1]),
         }
+
+
+def matthews(predicted: np.ndarray, expected: np.ndarray, classes: int) -> float:
+    """From each class's shares. scikit-learn builds the whole confusion matrix: 6 GB at 20,000 classes."""
+    said, true = (np.bincount(each, minlength=classes) / len(each) for each in (predicted, expected))
+    spread = np.sqrt((1 - said @ said) * (1 - true @ true))
+    return float((np.mean(predicted == expected) - said @ true) / spread) if spread else 0.0
 
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:
