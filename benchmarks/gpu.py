@@ -69,6 +69,7 @@ def main() -> None:
     deadline = time.monotonic() + LIMIT_SECONDS
     paths = [ROOT / "src", ROOT, BUNDLE / "site", os.environ.get("PYTHONPATH")]
     os.environ |= {"HF_HUB_OFFLINE": "1", "PYTHONPATH": os.pathsep.join(str(path) for path in paths if path)}
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
     tests = [sys.executable, "-m", "pytest", "-q", "-rf", "--tb=short", "tests/test_packed.py", "tests/test_steps.py"]
     met = [subprocess.run(tests, cwd=ROOT, timeout=LIMIT_SECONDS).returncode == 0]
 

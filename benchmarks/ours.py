@@ -9,7 +9,7 @@ from workloads import WORKLOADS, add_locations, located
 
 import hydratune
 from hydratune.backends.pytorch.backend import build_strategy
-from hydratune.backends.pytorch.devices import peak_memory_gb
+from hydratune.backends.pytorch.devices import peak_memory_gb, torch_settings
 from hydratune.backends.pytorch.group import TorchRanks
 from hydratune.placement import launched_placement
 from hydratune.plan import make_plan
@@ -33,12 +33,13 @@ def main() -> None:
     ranks = TorchRanks(placement, config.hardware) if placement else Ranks()
     strategy = build_strategy(config, plan.blueprint, plan.objective, ranks)
     marks = [device_time()]
-    for _ in range(2):
-        tokens = 0
-        for step in islice(plan.dataset.feed.steps(after=0), args.steps or work.steps):
-            strategy.train_step(step, work.lr)
-            tokens += len(step.batch.ids)
-        marks.append(device_time())
+    with torch_settings(config.hardware):
+        for _ in range(2):
+            tokens = 0
+            for step in islice(plan.dataset.feed.steps(after=0), args.steps or work.steps):
+                strategy.train_step(step, work.lr)
+                tokens += len(step.batch.ids)
+            marks.append(device_time())
     peak_gb = max(ranks.gather(peak_memory_gb(torch.device("cpu"))))
     if ranks.is_main:
         print_figures(tokens_per_s=tokens / (marks[2] - marks[1]), warm_up_s=marks[1] - marks[0], peak_gb=peak_gb)

@@ -7,6 +7,7 @@ The warm-up runs the same batches first, so no timed step pays for compiling or 
 
 import argparse
 import os
+import sys
 import tempfile
 from dataclasses import replace
 from typing import Any
@@ -19,7 +20,8 @@ from measure import device_time, print_figures
 from transformers.trainer_pt_utils import get_length_grouped_indices
 from workloads import WORKLOADS, Workload, add_locations, located, read
 
-from hydratune.backends.pytorch.packed.onednn import cpu_has_bf16
+from hydratune.backends.pytorch.devices import pick_precision
+from hydratune.config.schema import HardwareConfig
 from hydratune.process import tune_process
 
 MODES = ("default", "tuned", "compiled")
@@ -36,8 +38,9 @@ class Clock(hf.TrainerCallback):
             self.marks.append(device_time())
 
 
-def has_bf16() -> bool:
-    return torch.cuda.is_available() or cpu_has_bf16()
+def best_precision() -> str:
+    """The one that hydratune picks, so that neither side runs in an emulated one."""
+    return pick_precision(HardwareConfig(), torch.device("cuda" if torch.cuda.is_available() else "cpu"))
 
 
 def typical_batches(lengths: list[int], size: int, count: int, grouped: bool) -> list[int]:
@@ -90,19 +93,25 @@ def training_arguments(folder: str, work: Workload, mode: str, **more: Any) -> A
     if mode != "default":
         tune_process()
     world = int(os.environ.get("WORLD_SIZE", 1))
-    return hf.TrainingArguments(
+    precision = "fp32" if mode == "default" or work.fp32 else best_precision()
+    backend = "nccl" if torch.cuda.is_available() else "gloo"
+    arguments = hf.TrainingArguments(
         folder,
         per_device_train_batch_size=work.batch_size // work.accumulation // world,
         gradient_accumulation_steps=work.accumulation,
         learning_rate=work.lr,
         use_cpu=not torch.cuda.is_available(),
-        bf16=mode != "default" and not work.fp32 and has_bf16(),
+        bf16=precision == "bf16",
+        fp16=precision == "fp16",
         torch_compile=mode == "compiled",
         report_to="none",
         disable_tqdm=True,
-        **({"ddp_backend": "gloo", "ddp_find_unused_parameters": False} if world > 1 else {}),
+        **({"ddp_backend": backend, "ddp_find_unused_parameters": False} if world > 1 else {}),
         **more,
     )
+    if arguments.n_gpu > 1:  # the Trainer would multiply its batch and use them all
+        sys.exit("Show the benchmark one GPU, as with CUDA_VISIBLE_DEVICES=0.")
+    return arguments
 
 
 def main() -> None:

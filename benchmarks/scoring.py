@@ -35,11 +35,12 @@ def time_ours(command: str, folder: Path) -> None:
 
 def time_pipeline(batch_size: int, folder: Path) -> None:
     """With a batch size of 0, find the best one on a part of the rows instead."""
-    import torch
-    from peer import has_bf16
+    from peer import best_precision
     from transformers import pipeline
 
-    dtype = torch.bfloat16 if has_bf16() else torch.float32
+    from hydratune.backends.pytorch.devices import PRECISIONS
+
+    dtype = PRECISIONS[best_precision()]
     started, texts = time.perf_counter(), read(str(folder / "rows.parquet")).iloc[:, 0].tolist()
     classify = pipeline("text-classification", model=str(folder / "run/model"), dtype=dtype, truncation=True)
     if batch_size:

@@ -12,10 +12,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from helpers import architecture, is_decoder, random_rows
+from hydratune.backends.pytorch.devices import torch_settings
 from hydratune.backends.pytorch.gradients import Gradients
 from hydratune.backends.pytorch.losses import summed_loss
 from hydratune.backends.pytorch.networks import PaddedNetwork, choose_network, packing_obstacle
 from hydratune.backends.pytorch.packed import onednn
+from hydratune.backends.pytorch.packed.attention import Attention
 from hydratune.backends.pytorch.packed.dropout import noise
 from hydratune.backends.pytorch.packed.explicit import ExplicitAttention, tiles
 from hydratune.backends.pytorch.packed.network import PackedNetwork
@@ -31,6 +33,12 @@ PLACES = [("cpu", False), ("cpu", True), pytest.param("cuda", True, marks=GPU)]
 ENCODERS = ["bert", "distilbert", "roberta", "modernbert", "modernbert-mean"]
 DECODERS = ["gpt2", "llama", "mistral", "qwen2"]
 LENGTHS = [5, 170, 2, 31, 48, 49, 9, 170, 17, 210]  # some share windows, exceed the sliding ones, or are tiled
+
+
+@pytest.fixture(autouse=True)
+def as_in_a_run():
+    with torch_settings(HardwareConfig()):
+        yield
 
 
 def build(family, language, device="cpu", lora=False):
@@ -104,6 +112,27 @@ def test_logits_and_gradients_equal_the_stock_models(family, language, lora, dev
     torch.testing.assert_close(loss, stock_loss, atol=1e-5, rtol=1e-5)
     torch.testing.assert_close(gradients(model, loss), gradients(stock, stock_loss), atol=1e-5, rtol=1e-4)
     assert packing_obstacle(model, model.device) is None
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=GPU)])
+@pytest.mark.parametrize("family", DECODERS)
+def test_causal_examples_with_a_window_each_equal_the_stock_model(family, device):
+    model, rows = build(family, True, device), random_rows([70, 41, 55], language=True)
+    stock, network = copy.deepcopy(model), packed(model, fused=True)
+    assert not network.pack(rows).shares_windows
+    (logits, loss), (stock_logits, stock_loss) = our_outputs(network, rows), stock_outputs(stock, rows)
+    torch.testing.assert_close(logits, stock_logits, atol=1e-5, rtol=1e-5)
+    torch.testing.assert_close(gradients(model, loss), gradients(stock, stock_loss), atol=1e-5, rtol=1e-4)
+
+
+@GPU
+def test_very_low_attention_scores_leave_gradients_finite():
+    """The shape and scores at which cuDNN's kernel gives NaN."""
+    pack = Pack(random_rows([192]), np.array([0]), torch.device("cuda"), torch.bfloat16, True, fused=True)
+    qkv = torch.randn(192, 3 * 64, device="cuda", dtype=torch.bfloat16) / 10
+    qkv[:, 0], qkv[:, 64] = 8, -120
+    Attention(1, 1, 1 / 8, 0)(qkv.requires_grad_(), pack, read_only=False).sum().backward()
+    assert qkv.grad.isfinite().all()
 
 
 @pytest.mark.parametrize(("device", "fused"), PLACES)

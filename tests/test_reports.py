@@ -110,7 +110,7 @@ def test_an_axis_holds_its_values(values):
 
 def test_a_run_made_longer_and_stopped_does_not_show_its_old_models_mistakes(models, tmp_path, monkeypatch):
     train(tmp_path, models("bert"), "trainer=smoke")
-    mistake = html.escape(read_record(tmp_path / "diagnosis.json")["valid"]["mistakes"][0]["text"][:12])
+    mistake = html.escape(read_record(tmp_path / "diagnosis.json")["valid"]["mistakes"][0]["texts"][0][:12])
     assert mistake in (tmp_path / "report.html").read_text()
     interrupted(monkeypatch, 6, tmp_path, models("bert"), "trainer.max_steps=9", f"resume={tmp_path}")
     assert run_here("report", tmp_path) is None

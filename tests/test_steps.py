@@ -9,7 +9,7 @@ import transformers as hf
 from torch.nn import functional
 
 import hydratune
-from helpers import assert_same_weights, demo_rows, losses, settings, train, write_csv, write_questions
+from helpers import assert_same_weights, before_step, demo_rows, losses, settings, train, write_csv, write_questions
 from hydratune.backends.pytorch.losses import summed_loss
 from hydratune.backends.pytorch.models import build_model, trained_parameters
 from hydratune.backends.pytorch.optimizer import AdamW
@@ -204,3 +204,19 @@ def test_balanced_weights_equal_scikit_learns(models, tmp_path):
     assert plan.objective.class_weights == pytest.approx(expected)
     plan, _, _ = start(models("bert"), f"data.path={path}", "trainer.class_weights={rare:5}")
     assert plan.objective.class_weights.tolist() == [1, 5]
+
+
+def test_cudnns_attention_is_off_for_a_run_and_no_longer(models, tmp_path, monkeypatch):
+    seen = []
+    before_step(monkeypatch, 1, lambda _: seen.append(torch.backends.cuda.cudnn_sdp_enabled()))
+    train(tmp_path, models("bert"), "trainer=smoke")
+    assert [*seen, torch.backends.cuda.cudnn_sdp_enabled()] == [False, True]
+
+
+def test_a_model_too_large_for_the_device_ends_in_a_message(models, tmp_path, monkeypatch):
+    def too_large(*_, **__):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(AdamW, "__init__", too_large)
+    with pytest.raises(UserError, match="do not fit the device"):
+        train(tmp_path, models("bert"))

@@ -190,6 +190,7 @@ def test_a_dry_run_prints_the_script_that_the_hardware_needs(sweep, tmp_path, ca
     script = capsys.readouterr().out.splitlines()
     assert {f"#SBATCH --{line}" for line in lines.split()} <= set(script)
     assert any("--gres" in line for line in script) == ("gres" in lines)
+    assert any("--gpu-bind=none" in line for line in script) == ("gpus-per-task" in lines)
     assert not list(tmp_path.iterdir())
 
 
@@ -223,7 +224,7 @@ def test_the_warm_server_never_starts_a_gpus_driver():
     watch = (
         "import os, torch; calls = []\n"
         "torch.cuda._lazy_init = lambda: calls.append(False)\n"
-        "torch.cuda.is_available = lambda: calls.append(os.getenv('PYTORCH_NVML_BASED_CUDA_CHECK') == '1')\n"
+        "torch.cuda.is_available = lambda: calls.append(os.getenv('PYTORCH_NVML_BASED_CUDA_CHECK') == '1') or True\n"
         "import hydratune.backends.pytorch.preload; assert all(calls)"
     )
     subprocess.run([sys.executable, "-c", watch], check=True)

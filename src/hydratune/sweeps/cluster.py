@@ -62,8 +62,9 @@ def resources(hardware: HardwareConfig, given: dict[str, Any]) -> dict[str, Any]
         derived["cpus_per_task"] = hardware.threads or CPUS_PER_TASK
     if hardware.device != "cpu" and not given.keys() & DEVICE_KEYS:
         derived["gres"] = f"{'npu' if hardware.device == 'npu' or hardware.strategy == 'mindspore' else 'gpu'}:{tasks}"
+    unbound = ["--gpu-bind=none"] * ("gpus_per_task" in given)  # NCCL fails where a rank cannot see its peers' GPUs
     # Without --kill-on-bad-exit, the other ranks would wait for one that has failed. A wckey needs accounting.
-    fixed = {"srun_args": ["--kill-on-bad-exit"], "wckey": None}
+    fixed = {"srun_args": ["--kill-on-bad-exit", *unbound], "wckey": None}
     return derived | given | fixed | {"additional_parameters": {"requeue": True} | given["additional_parameters"]}
 
 

@@ -1,5 +1,7 @@
 """PyTorch as a `Backend`."""
 
+import torch
+
 from hydratune.backends.pytorch.ddp import DataParallel
 from hydratune.backends.pytorch.devices import pick_device
 from hydratune.backends.pytorch.devices import torch_settings as applied
@@ -8,6 +10,7 @@ from hydratune.backends.pytorch.group import device_count
 from hydratune.backends.pytorch.profiler import profiled
 from hydratune.backends.pytorch.single import SingleDevice
 from hydratune.config.schema import Config
+from hydratune.errors import UserError
 from hydratune.strategy import Blueprint, Objective, Ranks, Strategy
 
 __all__ = ["applied", "build_strategy", "check", "device_count", "join", "profiled"]
@@ -18,8 +21,18 @@ def check(config: Config) -> None:
 
 
 def build_strategy(config: Config, blueprint: Blueprint, objective: Objective, ranks: Ranks) -> Strategy:
+    try:
+        return _strategy_class(config, ranks)(config, blueprint, objective, ranks)
+    except torch.OutOfMemoryError as error:
+        raise UserError(
+            "The model and its optimizer's state do not fit the device. Set model.lora.rank=8, or spread them over "
+            "more devices with hardware=pipeline."
+        ) from error
+
+
+def _strategy_class(config: Config, ranks: Ranks) -> type[SingleDevice]:
     if config.hardware.strategy == "pipeline":
         from hydratune.backends.pytorch.pipeline import Pipeline  # torch's pipelining takes a second to import
 
-        return Pipeline(config, blueprint, objective, ranks)
-    return (DataParallel if ranks.size > 1 else SingleDevice)(config, blueprint, objective, ranks)
+        return Pipeline
+    return DataParallel if ranks.size > 1 else SingleDevice

@@ -41,7 +41,10 @@ def pick_precision(hardware: HardwareConfig, device: torch.device) -> str:
 def torch_settings(hardware: HardwareConfig) -> Iterator[None]:
     """Restored afterwards, since the caller may be a notebook."""
     threads, deterministic = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
+    cudnn_attends = torch.backends.cuda.cudnn_sdp_enabled()
     torch.set_num_threads(hardware.threads or threads)
+    # An H100's default. With a mask, at widths of 64 mod 128, its gradients can be NaN: pytorch/pytorch#196678.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     if hardware.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
@@ -50,6 +53,7 @@ def torch_settings(hardware: HardwareConfig) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(threads)
+        torch.backends.cuda.enable_cudnn_sdp(cudnn_attends)
         if hardware.deterministic:
             torch.use_deterministic_algorithms(deterministic)
 

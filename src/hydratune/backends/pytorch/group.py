@@ -45,6 +45,7 @@ class TorchRanks(Ranks):
             module.set_device(placement.device_index(module.device_count()))
         backend = COLLECTIVES.get(kind, "gloo")
         distributed.init_process_group(backend, placement.rendezvous, TIMEOUT, self.size, self.rank)
+        distributed.all_reduce(torch.zeros(1, device=kind))  # NCCL allocates at first use: now, while there is room
         # On the host, so that a vote never waits for a GPU.
         self.talk = distributed.new_group(backend="gloo", timeout=TIMEOUT)
 

@@ -48,6 +48,7 @@ class Pipeline(SingleDevice):
         self.own_replica, self.same_stage, self.ends = (
             distributed.new_subgroups_by_enumeration(groups.tolist())[0] for groups in (grid, grid.T, grid[:, [0, -1]])
         )
+        self._connect()
         # The first and the last stage each hold a copy of tied embeddings.
         words, output = self.model.get_input_embeddings(), self.model.get_output_embeddings()
         is_tied = output is not None and self.model.config.tie_word_embeddings
@@ -68,6 +69,17 @@ class Pipeline(SingleDevice):
         return PackedNetwork(
             self.model, self.device, PRECISIONS[self.precision], self.hardware.activation_checkpointing
         )
+
+    def _connect(self) -> None:
+        """NCCL allocates at each connection's first use, and cannot take memory that torch has cached by then."""
+        greeting = torch.zeros(1, device=self.device)
+        for group in (self.own_replica, self.same_stage, self.ends):
+            if group is not None:  # a middle stage is at neither end
+                distributed.all_reduce(greeting, group=group)
+        if not self.is_first:
+            distributed.recv(greeting, self.ranks.rank - 1)
+        if not self.is_last:
+            distributed.send(greeting, self.ranks.rank + 1)
 
     def _build_schedule(self) -> Any:
         def example(*shape: int) -> Tensor:
@@ -132,7 +144,7 @@ class Pipeline(SingleDevice):
     @torch.no_grad()
     def score(self, rows: Tokens) -> np.ndarray:
         self.set_training(False)
-        groups = microbatches(rows.lengths, self.budget)
+        groups = microbatches(rows.lengths, min(self.budget, self.capacity))  # it cannot retry, so what training fits
         scores = []
         for group in groups[self.replica :: self.replicas]:
             part = rows.take(group)

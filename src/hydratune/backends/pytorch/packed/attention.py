@@ -34,13 +34,19 @@ class Attention:
         if not pack.fused and (rate or pack.shapes[0][1] <= MAX_EXPLICIT_WIDTH):
             mixed_TC = ExplicitAttention.apply(qkv_THD, pack, self.causal, self.reach, self.scale, rate).flatten(1)
             return mixed_TC.index_select(0, pack.read_R) if read_only else mixed_TC
+        mixed_SC = self._by_kernel(qkv_THD.index_select(0, pack.token_S), pack, rate)
+        return mixed_SC.index_select(0, pack.slot_R if read_only else pack.slot_T)
+
+    def _by_kernel(self, qkv_SHD: Tensor, pack: Pack, rate: float) -> Tensor:
+        # Alone in its window, a causal example never sees the spare slots after it. Without a mask, flash can run.
+        is_plain = self.causal and self.reach is None and not pack.shares_windows
         mixed = []
-        windows = pack.split(qkv_THD.index_select(0, pack.token_S))
-        for qkv_WLHD, bias_WLL in zip(windows, pack.biases(self.causal, self.reach), strict=True):
+        for batch, qkv_WLHD in enumerate(pack.split(qkv_SHD)):
             query, key, value = qkv_WLHD.transpose(1, 2).chunk(3, dim=1)
-            mixed_WHLD = scaled_dot_product_attention(query, key, value, bias_WLL[:, None], rate, scale=self.scale)
+            bias_W1LL = None if is_plain else pack.biases(self.causal, self.reach)[batch][:, None]
+            mixed_WHLD = scaled_dot_product_attention(query, key, value, bias_W1LL, rate, is_plain, scale=self.scale)
             mixed.append(mixed_WHLD.transpose(1, 2).flatten(2).flatten(0, 1))
-        return torch.cat(mixed).index_select(0, pack.slot_R if read_only else pack.slot_T)
+        return torch.cat(mixed) if len(mixed) > 1 else mixed[0]
 
     def _ungrouped(self, qkv_THD: Tensor) -> Tensor:
         """With a key and a value for each query's head."""

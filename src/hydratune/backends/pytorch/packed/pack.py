@@ -22,7 +22,7 @@ class Pack:
         """`read` lists the tokens that the head reads. `fused` attention is one call of torch's own kernel."""
         self.dtype, self.training, self.fused = dtype, training, fused
         layout = lay_out(rows.lengths, int(rows.lengths.max()) if fused else CPU_SHARED_WIDTH)
-        self.shapes = layout.shapes
+        self.shapes, self.shares_windows = layout.shapes, sum(count for count, _ in layout.shapes) < len(rows)
         example_T, positions_T = rows.example_of_token, rows.positions
         slot_T = layout.first_slots[example_T] + positions_T
         token_S, example_S = np.zeros(layout.slots, np.int64), np.full(layout.slots, -1)

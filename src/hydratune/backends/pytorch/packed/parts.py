@@ -104,6 +104,7 @@ class Head:
     def __call__(self, hidden_RC: Tensor, pack: Pack) -> Tensor:
         hidden_RC = self.norm(hidden_RC) if self.norm else hidden_RC
         if self.reads == "mean":
-            sums_NC = torch.zeros_like(hidden_RC[: len(pack.lengths_N)]).index_add(0, pack.example_R, hidden_RC)
-            hidden_RC = sums_NC / pack.lengths_N[:, None]
+            # A product, since on a GPU index_add sums in an order that varies.
+            owns_NR = torch.arange(len(pack.lengths_N), device=hidden_RC.device)[:, None] == pack.example_R
+            hidden_RC = owns_NR.to(hidden_RC.dtype) @ hidden_RC / pack.lengths_N[:, None]
         return self.output(hidden_RC, pack) if isinstance(self.output, Projection) else self.output(hidden_RC)
