@@ -4,7 +4,7 @@
     python benchmarks/gpu.py                     # on the GPU machine, with benchmarks/bundle/ copied along
 
 The bundle holds model configs, tokenizers, a sample of each data set and Hydra. Weights are random. The machine needs
-torch, transformers, accelerate, peft, pandas, pyarrow, scikit-learn, tensorboard, pytest and hypothesis.
+torch, transformers, accelerate, peft, pandas, pyarrow, scikit-learn, tensorboard, xxhash, pytest and hypothesis.
 """
 
 import argparse

@@ -245,8 +245,11 @@ def test_folds_are_told_from_parts_by_their_rows(tmp_path, name, scored):
     assert read_splits(DataConfig(path=str(tmp_path))).tallies["train"].read == 60
     for number in range(3):
         write(number, "train", [row for row in range(60) if row % 3 != number])
-    with pytest.raises(UserError, match="look like folds: 60 of their 60 rows"):
+    with pytest.raises(UserError, match="look like folds: they hold 60 of the 60 rows"):
         read_splits(DataConfig(path=str(tmp_path)))
+    one_fold = {"test_path" if scored == "test" else "valid_path": str(tmp_path / name.format(0, scored))}
+    with pytest.raises(UserError, match="they hold 20 of the 20 rows"):
+        read_splits(DataConfig(path=str(tmp_path), **one_fold))
 
 
 def test_a_test_file_without_labels_is_left_out_unless_it_was_asked_for(tmp_path):
@@ -260,7 +263,7 @@ def test_a_test_file_without_labels_is_left_out_unless_it_was_asked_for(tmp_path
 
 
 @quick
-@given(st.lists(st.from_regex(r"[a-z][a-z, ']{0,8}[a-z]", fullmatch=True), max_size=4))
+@given(st.lists(st.from_regex(r"""[a-z\[][a-z, "]{0,8}[a-z\]"]|it's, ok""", fullmatch=True), max_size=4))
 def test_a_list_of_names_reads_back_as_python_numpy_and_predict_write_it(tmp_path_factory, names):
     assert listed(str(names)) == listed(str(np.array(names))) == names
     write_records(path := tmp_path_factory.getbasetemp() / "labels.csv", [{"labels": names}])

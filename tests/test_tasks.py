@@ -373,10 +373,10 @@ def test_a_metric_that_names_no_value_is_refused_before_training(models, tmp_pat
     assert not (tmp_path / "run.json").exists()
 
 
-def test_an_output_replaces_neither_a_pipe_nor_a_link(classifier, tmp_path):
+def test_an_output_replaces_no_pipe_and_no_open_descriptor(classifier, tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
-    with pytest.raises(UserError, match="a pipe or device"):
-        predict(PredictConfig(str(classifier[0]), text="fine", output=str(pipe)), [])
-    (link := tmp_path / "latest.jsonl").symlink_to(tmp_path / "march.jsonl")
-    predict(PredictConfig(str(classifier[0]), text="fine", output=str(link)), [])
-    assert pipe.is_fifo() and link.is_symlink() and read_jsonl(tmp_path / "march.jsonl")[0]["text"] == "fine"
+    with (tmp_path / "log").open("a") as redirected:
+        for output in (pipe, f"/dev/fd/{redirected.fileno()}"):
+            with pytest.raises(UserError, match="a pipe or device"):
+                predict(PredictConfig(str(classifier[0]), text="fine", output=str(output)), [])
+    assert pipe.is_fifo()

@@ -194,9 +194,11 @@ def _output_path(output: str, run: Any, source: str | None) -> Path:
     data = folder.read().config.data
     inputs = [Path(name).expanduser() for name in (source, data.path, data.valid_path, data.test_path) if name]
     guarded = [entry.resolve() for entry in (*inputs, *folder.entries)]
-    if path.exists() and (not path.is_file() or any(path.resolve().is_relative_to(entry) for entry in guarded)):
+    # /dev/stdout is a link, and after `>>` it leads to a plain file.
+    is_special = not path.is_file() or (path.is_symlink() and path.parent.resolve().parts[1:2] in (("dev",), ("proc",)))
+    if path.exists() and (is_special or any(path.resolve().is_relative_to(entry) for entry in guarded)):
         raise UserError(
             f"output={output} would overwrite a folder, a pipe or device, the input, or the run's files. "
             "Choose another name, or leave output out to print."
         )
-    return path.resolve() if path.is_symlink() else path  # the link itself must not be replaced
+    return path

@@ -142,7 +142,8 @@ def _earlier_result(plan: Plan, folder: RunFolder) -> dict[str, Any] | None:
     if result["steps"] >= plan.total_steps:
         return result
     if not (checkpoints := Checkpoints(folder.checkpoints)).steps():
-        if plan.total_steps == folder.read().total_steps:
+        stored = folder.read()
+        if (plan.total_steps, plan.config.trainer.patience) == (stored.total_steps, stored.config.trainer.patience):
             return result
         raise UserError(
             f"{folder.path} has no checkpoints to go on from: a sweep removes those of its finished jobs. "

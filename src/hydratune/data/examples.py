@@ -11,7 +11,7 @@ from hydratune.data.sources import Source
 from hydratune.data.table import MAX_CELL_CHARS, Table, Wanted, is_blank
 from hydratune.errors import UserError
 
-QUOTED = r"'[^']*'" + r'|"[^"]*"'
+QUOTED = r"'(?:[^'\\]|\\.)*'" + r'|"(?:[^"\\]|\\.)*"'
 
 
 class Example(NamedTuple):
@@ -170,7 +170,7 @@ def listed(label: str) -> list[str] | None:
         return None
     inner = label[1:-1].strip()
     if re.fullmatch(rf"(?:(?:{QUOTED})[\s,]*)+", inner):
-        cells = re.findall(QUOTED, inner)
+        cells = [re.sub(r"""\\(['"\\])""", r"\1", cell[1:-1]) for cell in re.findall(QUOTED, inner)]
     else:
-        cells = inner.split(None if re.fullmatch(r"[\d.\s]*", inner) else ",")
-    return [item for cell in cells if (item := cell.strip().strip("'\""))]
+        cells = [cell.strip().strip("'\"") for cell in inner.split(None if re.fullmatch(r"[\d.\s]*", inner) else ",")]
+    return [cell for cell in cells if cell]

@@ -1,7 +1,9 @@
 """Seeded hold-outs and samples."""
 
+import re
 from collections import Counter
 from collections.abc import Hashable
+from pathlib import Path
 
 import numpy as np
 
@@ -50,16 +52,15 @@ def hold_out(examples: list[Example], fraction: float, seed: int, pairs: bool) -
 
 
 def refuse_folds(train: list[Example], scored: list[Example], pairs: bool) -> None:
-    """By name, cv1_test.csv and cv2_test.csv could be parts of one file. Folds show by their rows."""
-    files = {example.file for example in scored}
-    if not 1 < len(files) == len({example.file for example in train}):
+    """By name, cv1_train.csv and cv2_train.csv could be parts of one file. Folds show by their rows."""
+    if not scored or not re.search(r"\d", Path(scored[0].file).name) or train[0].file == train[-1].file:
         return
-    trained = {text_key(example, pairs) for example in train}
-    if 2 * (leaked := sum(text_key(example, pairs) in trained for example in scored)) > len(scored):
+    rows = Counter(text_key(example, pairs) for example in scored)
+    if 2 * (leaked := sum(rows.pop(text_key(example, pairs), 0) for example in train)) > len(scored):
         raise UserError(
-            f"{min(files)} and the files numbered like it look like folds: {leaked:,} of their {len(scored):,} rows "
-            "are in the training files too. Give one fold's files as data.path, data.valid_path and data.test_path. "
-            "If they are parts of one file, join them."
+            f"{train[0].file} and the files numbered like it look like folds: they hold {leaked:,} of the "
+            f"{len(scored):,} rows that would be scored. Give one fold's files as data.path, data.valid_path and "
+            "data.test_path. If they are parts of one file, join them."
         )
 
 

@@ -60,7 +60,7 @@ def _grid(records: Iterator[Record]) -> Iterator[list[Any]]:
 
 
 def _as_cell(names: list[str]) -> str:
-    is_plain = names and not any("," in name for name in names)
+    is_plain = names and not any("," in name or name.startswith("[") for name in names)
     return ",".join(names) if is_plain else json.dumps(names, ensure_ascii=False)
 
 

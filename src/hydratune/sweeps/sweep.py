@@ -60,10 +60,11 @@ def check_own_repos(points: Iterable[Point]) -> None:
     for point in points:
         if (repo := point.config.hub.repo) and (owner := owners.setdefault(repo, point.config)) != point.config:
             one, other = flatten(owner), flatten(point.config)
-            key = next(key for key in one if one[key] != other.get(key))
+            keys = [key for key in one if one[key] != other.get(key) and isinstance(one[key], int | float)]
             raise UserError(
                 f"Several jobs would push to hub.repo={repo}, each over the last. Leave it out, and push the best "
-                f"afterwards with resume=DIR hub.repo={repo}; or tell them apart, as by adding -${{{key}}} to it."
+                f"afterwards with resume=DIR hub.repo={repo}."
+                + (f" Or tell them apart, as by adding -${{{keys[0]}}} to it." if keys else "")
             )
 
 

@@ -144,7 +144,9 @@ class Pipeline(SingleDevice):
     @torch.no_grad()
     def score(self, rows: Tokens) -> np.ndarray:
         self.set_training(False)
-        groups = microbatches(rows.lengths, min(self.budget, self.capacity))  # it cannot retry, so what training fits
+        # A pipeline cannot retry, so it makes no more of a language model's logits at once than training does.
+        is_capped = self.blueprint.is_language and not self.hardware.micro_batch_tokens
+        groups = microbatches(rows.lengths, min(self.budget, self.capacity) if is_capped else self.budget)
         scores = []
         for group in groups[self.replica :: self.replicas]:
             part = rows.take(group)
