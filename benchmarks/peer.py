@@ -20,7 +20,7 @@ from measure import device_time, print_figures
 from transformers.trainer_pt_utils import get_length_grouped_indices
 from workloads import WORKLOADS, Workload, add_locations, located, read
 
-from hydratune.backends.pytorch.devices import pick_precision
+from hydratune.backends.pytorch.devices import pick_device, pick_precision
 from hydratune.config.schema import HardwareConfig
 from hydratune.process import tune_process
 
@@ -40,7 +40,7 @@ class Clock(hf.TrainerCallback):
 
 def best_precision() -> str:
     """The one that hydratune picks, so that neither side runs in an emulated one."""
-    return pick_precision(HardwareConfig(), torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    return pick_precision(HardwareConfig(), pick_device(HardwareConfig()))
 
 
 def typical_batches(lengths: list[int], size: int, count: int, grouped: bool) -> list[int]:

@@ -112,6 +112,21 @@ def test_a_truncated_checkpoint_gives_way_to_the_one_before(models, unbroken, tm
     assert_identical_runs(tmp_path, unbroken)
 
 
+def test_a_run_out_of_patience_goes_on_when_given_more(models, tmp_path, caplog):
+    worsening = [models("bert"), "trainer.eval_every=2", "trainer.metric=loss", "trainer.maximize=true"]
+    train(tmp_path / "patient", *worsening, "trainer.patience=3")
+    result = train(folder := tmp_path / "run", *worsening, "trainer.patience=1")
+    with caplog.at_level("INFO", "hydratune"):
+        assert train(None, *worsening, "trainer.patience=1", f"resume={folder}") == result
+    assert "Raise trainer.patience" in caplog.text
+
+    shutil.copytree(folder, bare := tmp_path / "bare", ignore=shutil.ignore_patterns("checkpoints"))
+    with pytest.raises(UserError, match="no checkpoints to go on from"):
+        train(None, *worsening, "trainer.patience=3", f"resume={bare}")
+    assert train(None, *worsening, "trainer.patience=3", f"resume={folder}")["steps"] > result["steps"]
+    assert losses(folder, "valid") == losses(tmp_path / "patient", "valid")
+
+
 def test_what_a_resume_may_change(models, unbroken, tmp_path):
     folder, data = shutil.copytree(unbroken, tmp_path / "run"), shutil.copytree(DEMO, tmp_path / "moved")
 

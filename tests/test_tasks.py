@@ -123,6 +123,17 @@ def test_eval_on_another_file(classifier, tmp_path):
     assert evaluate(config, ["data.path", "data.text"])["accuracy"] == classifier[1]["test"]["accuracy"]
 
 
+@pytest.mark.parametrize("hidden", [[("text",), (TEXTS[0],)], [("text", "label"), (TEXTS[0], -1)]])
+def test_eval_on_a_folder_passes_over_a_test_file_without_labels(classifier, tmp_path, hidden):
+    write_csv(tmp_path / "test.csv", hidden)
+    shutil.copy(DEMO / "test.csv", tmp_path / "dev.csv")
+    config = EvalConfig(str(classifier[0]), DataConfig(path=str(tmp_path)), EXACT)
+    assert evaluate(config, ["data.path"])["accuracy"] == classifier[1]["test"]["accuracy"]
+    (tmp_path / "dev.csv").rename(tmp_path / "train.csv")
+    with pytest.raises(UserError, match="label"):
+        evaluate(config, ["data.path"])
+
+
 def test_outputs_keep_every_row_and_users_text_stays_text(classifier, tmp_path):
     texts = ["", "=HYPERLINK(1)", "NA", 'a,"b"\nc']
     source = write_csv(tmp_path / "in.csv", [("id", "text"), *enumerate(texts)])
@@ -216,6 +227,14 @@ def test_regression_on_pairs(models, tmp_path):
     assert result["test"]["pearson"] == pytest.approx(stats.pearsonr(ours, truth)[0], abs=1e-4)
     assert result["test"]["spearman"] == pytest.approx(stats.spearmanr(ours, truth)[0], abs=1e-4)
     assert result["valid"]["mse"] == min(losses(folder, "valid")) < losses(folder)[0]
+
+    def scored(*values):
+        path = write_csv(tmp_path / "new.csv", [("text", "other", "label"), *(("a", "b", value) for value in values)])
+        return evaluate(EvalConfig(str(folder), DataConfig(path=str(path)), EXACT), ["data.path"])["examples"]
+
+    assert scored(-1, -1, 0.5) == 3
+    with pytest.raises(UserError, match="2 of 2 rows skipped: no label"):
+        scored(-1.0, -1.0)
 
 
 def test_scratch_builds_its_vocabulary_from_training_text_alone(tmp_path):

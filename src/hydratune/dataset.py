@@ -11,7 +11,7 @@ from hydratune.data.augment import build_augmenters
 from hydratune.data.cache import cached_tokens, fingerprint
 from hydratune.data.examples import Example, Tally, read_examples
 from hydratune.data.feed import Augmenting, Feed, ShuffledFeed
-from hydratune.data.labels import Labels, learn_labels
+from hydratune.data.labels import Labels, learn_labels, without_placeholders
 from hydratune.data.sources import Source, find_sources
 from hydratune.data.splits import hold_out, refuse_folds, sample, text_key
 from hydratune.data.stream import VALID_ROWS, StreamFeed, hold_out_from_stream
@@ -124,9 +124,7 @@ def _whole_splits(sources: dict[str, Source], data: DataConfig) -> Splits:
     labels = learn_labels(raw["train"], data, remarks)
     for split in sorted(raw.keys() - {"train"}):
         refuse_folds(raw["train"], raw[split], pairs)
-        # -1 can be a score, but a whole split of it is the hub's "unlabelled".
-        if all(example.label in ("-1", "-1.0") for example in raw[split]):
-            raw[split] = [example._replace(label="") for example in raw[split]]
+        raw[split] = list(without_placeholders(raw[split]))
     examples = {split: list(labels.apply(raw.pop(split), data, tallies[split])) for split in sources}
     if not examples.get("valid"):
         examples["train"], examples["valid"] = hold_out(examples["train"], data.valid_fraction, data.seed, pairs)

@@ -21,9 +21,10 @@ from hydratune.backends.pytorch.scorer import Scorer
 from hydratune.checkpoints import Checkpoints
 from hydratune.config.schema import Config, DataConfig, EvalConfig, PredictConfig, overlay
 from hydratune.data.examples import Example, Tally, read_examples, read_rows, wanted_columns
-from hydratune.data.labels import Labels
-from hydratune.data.sources import find_sources, input_source
+from hydratune.data.labels import Labels, without_placeholders
+from hydratune.data.sources import Source, find_sources, input_source
 from hydratune.data.splits import sample
+from hydratune.data.table import NoTargets
 from hydratune.data.tokens import batched
 from hydratune.dataset import read_splits
 from hydratune.errors import UserError
@@ -117,12 +118,25 @@ def _rows_to_score(trained: Trained, other_rows: bool, tally: Tally) -> tuple[st
         return split, iter(splits.examples[split])
     sources = find_sources(data)
     split = next(name for name in ("test", "valid", "train") if name in sources)
-    examples = trained.labels.apply(read_examples(sources[split], data, tally), data, tally)
+    if split == "test" and "valid" in sources and not data.test_path and _is_unlabelled(sources[split], data):
+        log.warning("The test split of %s has no labels, so these are its validation scores.", data.path)
+        split = "valid"
+    examples = read_examples(sources[split], data, tally)
+    if len(sources) > 1 or not trained.labels.names:  # a lone file may hold one class, named -1
+        examples = without_placeholders(examples)
+    examples = trained.labels.apply(examples, data, tally)
     if data.limit:
         examples = (
             islice(examples, data.limit) if data.streaming else iter(sample(list(examples), data.limit, data.seed))
         )
     return (split if len(sources) > 1 else Path(str(data.path)).name), examples
+
+
+def _is_unlabelled(source: Source, data: DataConfig) -> bool:
+    try:
+        return all(example.label == "" for example in without_placeholders(read_examples(source, data, Tally())))
+    except NoTargets:
+        return True
 
 
 def predict(config: PredictConfig, keys: list[str]) -> None:
@@ -142,11 +156,13 @@ def predict(config: PredictConfig, keys: list[str]) -> None:
 
 
 def _print_records(records: Iterator[Record]) -> None:
-    try:
-        dump_json_lines(sys.stdout, records)
-        sys.stdout.flush()
-    except BrokenPipeError:  # as after `| head`. Python would flush again as it exits, and complain.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    for chunk in batched(records, SCORE_ROWS):
+        try:
+            dump_json_lines(sys.stdout, chunk)
+            sys.stdout.flush()
+        except BrokenPipeError:  # as after `| head`. Python would flush again as it exits, and complain.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return
 
 
 def _rows_to_predict(config: PredictConfig, data: DataConfig, tally: Tally) -> Iterator[Example]:

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
+from itertools import tee
 from typing import Any
 
 from hydratune.config.schema import DataConfig
@@ -60,6 +61,14 @@ class Labels:
             f"{self.names[:8]}{'...' * (len(self.names) > 8)}. Mend it, or set data.unseen_labels=skip to leave "
             "such rows out of the scores."
         )
+
+
+def without_placeholders(examples: Iterable[Example]) -> Iterator[Example]:
+    """-1 can be a score or a class, but a whole split of it is the hub's "unlabelled"."""
+    ahead, examples = tee(examples)
+    if all(example.label in (UNLABELLED, "-1.0") for example in ahead):
+        return (example._replace(label="") for example in examples)
+    return examples
 
 
 def learn_labels(train: list[Example], data: DataConfig, notes: list[str]) -> Labels:
