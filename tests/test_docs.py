@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 
 import pytest
 
@@ -35,9 +36,19 @@ def test_a_pages_commands_run(page, models, tmp_path, monkeypatch):
         write_csv(tmp_path / name, [("review", "stars"), *((row["text"], row["label"]) for row in demo_rows())])
     (tmp_path / "book.txt").write_text("\n\n".join(row["text"] for row in demo_rows()))
     write_questions(tmp_path / "questions.jsonl")
+    for name in ("sst2", "imdb"):
+        shutil.copytree(DEMO, tmp_path / "DIR" / name)
     for name, *arguments in [FIRST_RUN.split()] * (page.stem == "runs") + commands_of(page):
         error = run_here(name, *made_small(name, arguments, models))
         assert "needs MindSpore" in error if "hardware=ascend" in arguments else error is None, arguments
+
+
+def test_the_python_example_runs(models, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.S)[1]
+    small = f'"data.path={DEMO}", "model.name={models("bert")}", "trainer.epochs'
+    exec(example.replace('"trainer.epochs', small), names := {})
+    assert names["result"]["status"] == "completed"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

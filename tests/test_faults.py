@@ -1,5 +1,6 @@
 """Each fault ends in an exact resume or a clear message."""
 
+import errno
 import os
 import random
 import resource
@@ -111,6 +112,36 @@ def test_a_damaged_best_model_is_never_used(models, tmp_path, monkeypatch):
     assert train(None, *recipe, f"resume={tmp_path}")["best_step"] == 2
 
 
+def test_a_complete_run_without_its_best_checkpoint_keeps_its_model(models, tmp_path):
+    recipe = [models("bert"), "trainer.eval_every=2", "trainer.lr=1e-12"]  # no gain after step 2
+    train(tmp_path, *recipe, "trainer.max_steps=4")
+    shutil.rmtree(tmp_path / "checkpoints/step-0000002")
+    with pytest.raises(UserError, match="step-0000002 is damaged or missing"):
+        train(None, *recipe, "trainer.max_steps=6", f"resume={tmp_path}")
+    assert run_here("predict", f"run={tmp_path}", "text=fine") is None
+
+
+def test_a_model_cut_short_is_named_and_exported_again(models, tmp_path):
+    result = train(tmp_path, models("bert"), "trainer=smoke")
+    whole = (weights := tmp_path / "model/model.safetensors").read_bytes()
+    weights.write_bytes(whole[:-9])
+    assert "its weights are damaged" in run_here("predict", f"run={tmp_path}", "text=fine")
+    assert train(None, models("bert"), "trainer=smoke", f"resume={tmp_path}") == result
+    assert weights.read_bytes() == whole
+
+
+def test_an_evaluation_that_was_not_saved_is_logged_once(models, unbroken, tmp_path, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.ENOSPC, "full")
+
+    interrupted(monkeypatch, 54, tmp_path, models("bert"), *RECIPE)
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="Free some space"):
+        patch.setattr(Checkpoints, "save", fail)
+        train(None, models("bert"), *RECIPE, f"resume={tmp_path}")
+    train(None, models("bert"), *RECIPE, f"resume={tmp_path}")
+    assert losses(tmp_path, "valid") == losses(unbroken, "valid")
+
+
 def test_an_adapter_is_never_put_on_other_weights_than_it_was_trained_on(models, tmp_path, monkeypatch):
     weights = shutil.copytree(models("bert"), tmp_path / "base") / "model.safetensors"
     recipe, original = [weights.parent, "trainer=smoke", "model.lora.rank=2"], weights.read_bytes()
@@ -176,3 +207,14 @@ def test_a_hub_that_hangs_ends_in_a_message(tmp_path):
         env = os.environ | hub | {"HF_HUB_ETAG_TIMEOUT": "1"}
         done = run("train", "model=tiny", succeeds=False, env=env, cwd=tmp_path)
     assert "the hub does not answer" in done.stderr
+
+
+def test_a_hub_that_hangs_holds_up_neither_a_push_nor_a_data_set(models, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("hydratune.hub.SILENCE_SECONDS", 0.2)
+    monkeypatch.setattr("hydratune.data.hub.HUB_TIMEOUT_SECONDS", 0.2)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        assert train(tmp_path / "run", models("bert"), "trainer=smoke", "hub.repo=me/tuned")["status"] == "completed"
+        with pytest.raises(UserError, match=r"hub could not be reached.*timed out"):
+            train(tmp_path / "other", models("bert"), "data.path=me/rows")
+    assert "Could not push to hub.repo=me/tuned: timed out" in caplog.text

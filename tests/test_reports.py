@@ -79,6 +79,23 @@ def test_users_words_stay_text_and_the_command_repeats_the_run(models, tmp_path,
     assert losses(tmp_path / "again") == losses(tmp_path / "run")
 
 
+def test_the_report_of_a_killed_run_has_its_best_model_so_far(models, tmp_path, monkeypatch):
+    interrupted(monkeypatch, 5, tmp_path, models("bert"), "trainer.eval_every=2", "hub.repo=me/tuned")
+    best = read_record(tmp_path / "result.json")["valid"]["accuracy"]
+    (tmp_path / "result.json").unlink()
+    assert run_here("report", tmp_path) is None
+    page = Page(tmp_path / "report.html")
+    assert all(part in page.source for part in (f"{best:.4f}", "valid accuracy", "Confusion", "confident mistakes"))
+    assert not [argument for argument in page.command if argument.startswith("hub.")]
+
+
+def test_the_report_says_that_one_command_does_not_repeat_a_lengthened_run(models, tmp_path):
+    train(tmp_path, models("bert"), "trainer.max_steps=2")
+    assert "made longer" not in Page(tmp_path / "report.html").source
+    train(None, models("bert"), "trainer.max_steps=4", f"resume={tmp_path}")
+    assert "made longer after step 2" in Page(tmp_path / "report.html").source
+
+
 def test_a_language_models_report_shows_its_answers(models, tmp_path):
     data = ["data=qa", f"data.path={write_questions(tmp_path / 'qa.jsonl')}"]
     train(tmp_path / "run", models("gpt2"), "trainer=smoke", *data)
@@ -108,10 +125,9 @@ def test_an_axis_holds_its_values(values):
     assert all(10 <= axis(value) <= 200 for value in values) and 2 <= len(axis.ticks) <= 8
 
 
-def test_a_run_made_longer_and_stopped_does_not_show_its_old_models_mistakes(models, tmp_path, monkeypatch):
+def test_a_run_made_longer_and_stopped_does_not_show_its_old_models_scores(models, tmp_path, monkeypatch):
     train(tmp_path, models("bert"), "trainer=smoke")
-    mistake = html.escape(read_record(tmp_path / "diagnosis.json")["valid"]["mistakes"][0]["texts"][0][:12])
-    assert mistake in (tmp_path / "report.html").read_text()
+    assert "Test rows" in (tmp_path / "report.html").read_text()
     interrupted(monkeypatch, 6, tmp_path, models("bert"), "trainer.max_steps=9", f"resume={tmp_path}")
     assert run_here("report", tmp_path) is None
-    assert mistake not in (tmp_path / "report.html").read_text()
+    assert "Test rows" not in (tmp_path / "report.html").read_text()

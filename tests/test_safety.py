@@ -5,16 +5,20 @@ import shutil
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 import hydratune
-from helpers import DEMO, ROOT, assert_same_weights, last_weights, losses, read_jsonl, read_result, run, train
+from helpers import DEMO, ROOT, assert_same_weights, last_weights, losses, read_jsonl, read_result, run, run_here, train
+from hydratune.config.composition import instantiate
 from hydratune.config.schema import Config, DataConfig, EvalConfig, HardwareConfig, HubConfig, PredictConfig
 from hydratune.errors import UserError
 from hydratune.inference import evaluate, predict
 from hydratune.settings import settled
 from hydratune.sweeps.report import report
 from hydratune.trust import remember
+from test_data import quick
 
 FP32 = HardwareConfig(device="cpu", precision="fp32")
 
@@ -22,6 +26,10 @@ FP32 = HardwareConfig(device="cpu", precision="fp32")
 def resumed(folder, *overrides):
     keys = ["resume", *(override.partition("=")[0] for override in overrides)]
     return settled(hydratune.compose(f"resume={folder}", *overrides), keys, "train")
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def test_a_stored_run_of_format_version_1_opens_whole(tmp_path):
@@ -63,6 +71,7 @@ def test_a_strangers_run_names_no_code_without_consent(tmp_path, monkeypatch, gr
     if key == "source":
         with pytest.raises(UserError, match="trust=true"):
             evaluate(EvalConfig(str(folder)), [])
+        assert "a preset does not apply" in run_here("eval", f"run={folder}", "+data=sst2")
 
 
 def test_consent_to_publish_one_repository_covers_no_other(tmp_path):
@@ -96,6 +105,47 @@ def test_neither_a_pickle_nor_a_models_own_code_runs_unasked(models, tmp_path):
     with pytest.raises(UserError, match="Cannot load the model"):
         train(tmp_path / "other", custom)
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("named_by", ["config", "index"])
+def test_a_pickle_under_another_name_is_not_loaded(models, tmp_path, named_by):
+    train(tmp_path / "run", models("bert"), "trainer=smoke")
+    model = tmp_path / "run/model"
+    torch.save(weights := load_file(model / "model.safetensors"), model / "adapter_model.bin")
+    if named_by == "config":
+        edit_json(model / "config.json", transformers_weights="adapter_model.bin")
+    else:
+        (model / "model.safetensors").unlink()
+        index = {"metadata": {}, "weight_map": dict.fromkeys(weights, "adapter_model.bin")}
+        (model / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert "a pickle" in run_here("predict", f"run={tmp_path / 'run'}", "text=fine")
+    with pytest.raises(UserError, match="a pickle"):
+        train(tmp_path / "again", model, "trainer=smoke")
+
+
+def test_a_kernel_that_a_models_config_names_is_not_fetched(models, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)  # so fetching it would fail
+    kernel = {"attn_implementation": "kernels-community/no-such-kernel"}
+    edit_json(shutil.copytree(models("bert"), tmp_path / "base") / "config.json", **kernel)
+    assert train(tmp_path / "run", tmp_path / "base", "trainer=smoke")["status"] == "completed"
+    edit_json(tmp_path / "run/model/config.json", **kernel)
+    assert run_here("predict", f"run={tmp_path / 'run'}", "text=fine") is None
+
+
+def test_a_token_among_the_settings_is_refused_and_not_shown(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", secret := "hf_" + "s3cr3t" * 6)
+    monkeypatch.chdir(tmp_path)
+    for sweep in ([], ["-m"]):
+        message = run_here("train", *sweep, "data.source={_target_:own.rows,token:${oc.env:HF_TOKEN}}")
+        assert "data.source holds a hub token" in message and secret not in message
+    assert not [path for path in tmp_path.rglob("*") if path.is_file() and secret in path.read_text()]
+
+
+@quick
+@given(st.lists(st.sampled_from(["${", "oc.env:HOME", "}", "\\", "a "]), max_size=6).map("".join))
+def test_words_reach_a_users_own_code_as_they_are(words):
+    arguments = {"one": words, "more": [{"nested": words}]}
+    assert instantiate("data.source", {"_target_": "builtins.dict", **arguments}) == arguments
 
 
 def test_no_token_reaches_a_sweeps_folder_or_its_output(models, tmp_path, monkeypatch):

@@ -68,9 +68,10 @@ class Checkpoints:
 
     def with_whole_model(self, step: int) -> Path:
         """A checkpoint's folder, for one who reads only its weights."""
-        if not self._is_unchanged(step, prefix="model"):
-            raise UserError(f"The model in {self.path(step)} is damaged. Restore it from a copy, or start a new run.")
-        return self.path(step)
+        folder = self.path(step)
+        if not folder.is_dir() or not self._is_unchanged(step, prefix="model"):
+            raise UserError(f"The model in {folder} is damaged or missing. Restore it from a copy, or start a new run.")
+        return folder
 
     def save(self, write_tensors: Callable[[Path], None], progress: Progress) -> None:
         """Every rank calls this. Training waits for the writing, but not for the disk."""

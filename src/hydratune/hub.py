@@ -10,13 +10,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, ModelCardData
+from huggingface_hub import HfApi, ModelCardData, get_session
 
 from hydratune.config.schema import Config
 from hydratune.data.sources import is_hub_id
 from hydratune.errors import first_line
 
 log = logging.getLogger(__name__)
+
+SILENCE_SECONDS = 120
 
 
 class Publisher:
@@ -45,20 +47,24 @@ class Publisher:
         with self.uploads:
             if result["status"] == "completed":
                 scores = {split: result[split] for split in ("valid", "test")}
+                log.info("Pushing to %s. The model is already in %s.", self.config.hub.repo, model)
                 self.push(partial(shutil.copytree, model), result["best_step"], scores, final=True)
 
     def _upload(self, staging: tempfile.TemporaryDirectory[str], step: int, scores: dict[str, Any]) -> None:
         hub, folder, api = self.config.hub, Path(staging.name, "model"), HfApi()
+        client = get_session()
+        usual_timeout, client.timeout = client.timeout, SILENCE_SECONDS  # by default it waits for ever
         try:
             (folder / "README.md").write_text(model_card(self.config, step, scores), encoding="utf-8")
             repo = api.create_repo(str(hub.repo), private=hub.private, exist_ok=True).repo_id
-            if hub.private and not api.model_info(repo).private:
+            if hub.private and not api.model_info(repo, timeout=SILENCE_SECONDS).private:
                 raise PermissionError("it exists and is public; set hub.private=false to push there")
             api.upload_folder(repo_id=repo, folder_path=folder, commit_message=f"Step {step}")
             log.info("Pushed step %d to %s.", step, repo)
         except Exception as error:  # the client's errors share no base with those of its HTTP library
             self._warn(error)
         finally:
+            client.timeout = usual_timeout
             staging.cleanup()
 
     def _warn(self, error: Exception) -> None:

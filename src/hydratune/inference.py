@@ -58,6 +58,8 @@ class Trained:
 @contextmanager
 def _opened(config: EvalConfig | PredictConfig, keys: list[str], other_rows: bool) -> Iterator[Trained]:
     """A run's task and model. `keys` are the settings given for this command; the rest are the run's own."""
+    if "data" in keys:
+        raise UserError("The data settings are the run's own, so a preset does not apply. Give keys such as data.path.")
     folder = RunFolder(str(config.run))
     record = folder.read()
     data = record.config.data

@@ -10,6 +10,7 @@ from pathlib import Path
 import transformers as hf
 from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
 from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
+from safetensors import SafetensorError
 
 from hydratune.data.sources import is_hub_id
 from hydratune.errors import UserError, first_line
@@ -32,6 +33,11 @@ def loading(name: str, commit: str | None = None, part: str = "") -> Iterator[No
             yield
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot load the model {name}: {_explained(error, is_silent)}") from error
+    except SafetensorError as error:
+        raise UserError(
+            f"Cannot load the model {name}: its weights are damaged ({error}). Copy or download them again. "
+            "A run's own model/ is exported again by resume=."
+        ) from error
     finally:
         constants.HF_HUB_OFFLINE = was_offline
     if commit and not is_known and not is_silent:

@@ -40,7 +40,7 @@ class Base:
     @classmethod
     def load(cls, folder: Path, revision: str | None = None) -> "Base":
         with loading(str(folder)):
-            architecture = hf.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            architecture = read_architecture(str(folder))
             tokenizer = hf.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         return cls(architecture, tokenizer, revision, read_checksums(folder))
 
@@ -85,7 +85,14 @@ def load_base(model: ModelConfig, data: DataConfig, labels: Labels, training_tex
 
 def architecture_of(model: ModelConfig) -> Any:
     with loading(str(model.name)):
-        return hf.AutoConfig.from_pretrained(model.name, revision=model.revision, trust_remote_code=False)
+        return read_architecture(str(model.name), model.revision)
+
+
+def read_architecture(name: str, revision: str | None = None) -> Any:
+    architecture = hf.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+    # In config.json these can name a kernel on the hub, which transformers would download and import.
+    architecture._attn_implementation = architecture._experts_implementation = None
+    return architecture
 
 
 def _pretrained(name: str, revision: str | None) -> Base:
@@ -96,7 +103,7 @@ def _pretrained(name: str, revision: str | None) -> Base:
             revision = Path(hf.utils.cached_file(name, "config.json", revision=revision)).parent.name
     with loading(name, revision, "tokenizer"):
         options: dict[str, Any] = {"revision": revision, "trust_remote_code": False}
-        architecture = hf.AutoConfig.from_pretrained(name, **options)
+        architecture = read_architecture(name, revision)
         if architecture.model_type in ("gpt2", "distilbert"):
             # With BERT's tokenizer, `pipeline` would pass token types, which GPT-2 embeds as if they were words.
             options["model_input_names"] = ["input_ids", "attention_mask"]

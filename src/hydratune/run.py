@@ -12,7 +12,9 @@ from pathlib import Path
 from typing import Any, cast
 
 from hydratune import slurm
+from hydratune.backends.pytorch.models import export
 from hydratune.backends.pytorch.processes import start_processes
+from hydratune.backends.tensors import has_whole_weights
 from hydratune.checkpoints import Checkpoints
 from hydratune.config.checks import check, check_topology
 from hydratune.config.resuming import check_same_recipe, with_absolute_paths
@@ -120,15 +122,17 @@ class _Run:
         if result := _earlier_result(plan, folder):
             limit = "trainer.patience" if result["steps"] < plan.total_steps else "trainer.epochs or trainer.max_steps"
             log.info("This run is complete. Raise %s to train it further.", limit)
-            if config.hub.repo and ranks.is_main:
-                Publisher(config).conclude(folder.model, result)
+            if ranks.is_main:
+                _restore_model(plan, folder, result["best_step"])
+                if config.hub.repo:
+                    Publisher(config).conclude(folder.model, result)
             return result
         with backend.applied(replace(config.hardware, threads=config.hardware.threads or ranks.threads())):
             strategy = backend.build_strategy(config, plan.blueprint, plan.objective, ranks)
             session = Session(plan, folder, backend, strategy, ranks, self.pruner)
             ranks.gather(None)  # every rank has read the folder, and has a model
             if ranks.is_main:
-                _begin(plan, folder)
+                _begin(plan, folder, session.progress.step)
                 _announce(plan, folder, strategy.describe(), ranks)
             ranks.gather(None)  # an earlier failure is cleared before any rank can record a new one
             session.seconds["preparing"] = time.monotonic() - started
@@ -151,12 +155,25 @@ def _earlier_result(plan: Plan, folder: RunFolder) -> dict[str, Any] | None:
         )
     progress = checkpoints.latest()
     stands = progress.step == result["steps"] and is_finished(plan.config.trainer, plan.total_steps, progress)
+    if not stands and progress.best_step:  # it may stay the best, and until the run goes on, model/ still answers
+        checkpoints.with_whole_model(progress.best_step)
     return result if stands else None
 
 
-def _begin(plan: Plan, folder: RunFolder) -> None:
+def _restore_model(plan: Plan, folder: RunFolder, best_step: int) -> None:
+    if not has_whole_weights(folder.model):
+        best = Checkpoints(folder.checkpoints).with_whole_model(best_step)
+        export(plan.blueprint, best, folder.model, folder.adapter)
+        log.warning("%s was damaged or missing, so it was exported again from %s.", folder.model, best.name)
+
+
+def _begin(plan: Plan, folder: RunFolder, step: int) -> None:
     slurm.mark(folder.path, repr(plan.config))
-    folder.write(plan.record())  # first, so that from here on a killed run can be resumed
+    record = plan.record()
+    if step:
+        stored = folder.read()
+        record.lengthened_after = step if record.total_steps > stored.total_steps else stored.lengthened_after
+    folder.write(record)  # first, so that from here on a killed run can be resumed
     if not folder.base.exists():
         with atomic(folder.base) as draft:
             plan.dataset.base.save(draft)

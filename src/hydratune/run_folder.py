@@ -10,6 +10,8 @@ from hydratune.config.schema import Config, from_dict
 from hydratune.errors import UserError
 from hydratune.storage import LOCK_FILE, locked, read_record, write_record
 
+FINISHED = ("completed", "pruned")
+
 
 @dataclass
 class RunRecord:
@@ -21,6 +23,7 @@ class RunRecord:
     fingerprints: dict[str, str]
     model_revision: str | None
     total_steps: int
+    lengthened_after: int | None = None  # the last step that followed a shorter schedule
 
 
 class RunFolder:

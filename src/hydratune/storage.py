@@ -42,7 +42,10 @@ def locked(folder: Path, kind: str) -> Iterator[None]:
     except Timeout:
         raise FolderInUse(f"Another {kind} is using {folder}. Wait for it, or choose another folder.") from None
     except OSError as error:
-        raise FolderInUse(f"Cannot write to {folder}: {error.strerror}. Choose another hydra.{kind}.dir.") from error
+        raise FolderInUse(
+            f"Cannot write to {folder}: {error.strerror}. Choose another hydra.{kind}.dir, "
+            f"or, to resume this {kind}, copy it to where you can write."
+        ) from error
     try:
         yield
     finally:

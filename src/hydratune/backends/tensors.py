@@ -18,6 +18,17 @@ def write_tensors(folder: Path, kind: str, tensors: dict[str, np.ndarray], part:
         raise UserError(f"Cannot write {path}: {error}. Free some space, then resume the run.") from error
 
 
+def has_whole_weights(model: Path) -> bool:
+    """Opening a file compares its size with its header."""
+    paths = list(model.glob("*.safetensors"))
+    try:
+        for path in paths:
+            safe_open(path, "np")
+    except SafetensorError:
+        return False
+    return bool(paths)
+
+
 def read_tensors(folder: Path, kind: str, names: Iterable[str]) -> Iterator[tuple[str, np.ndarray]]:
     """Reads only those named, one at a time."""
     missing = set(names)

@@ -10,6 +10,7 @@ from hydratune.config.schema import Config, DataConfig, EvalConfig, HardwareConf
 from hydratune.errors import UserError, suggest
 
 AUGMENTERS = ("chars", "word_drop", "word_swap", "case", "punctuation")
+HUB_TOKEN = r"\bhf_[A-Za-z0-9]{30,}\b"
 PRESET_ENCODERS = {
     "google-bert/bert-base-uncased",
     "google/bert_uncased_L-2_H-128_A-2",
@@ -94,6 +95,11 @@ RULES: list[tuple[str, Callable[[Any], Any], str]] = [
 def check_values(settings: Any) -> None:
     """Check each key on its own, for any command's settings."""
     flat = flatten(settings)
+    for key, value in flat.items():
+        _refuse(
+            re.search(HUB_TOKEN, str(value)),
+            f"{key} holds a hub token, and settings are stored with the run. Read HF_TOKEN in your own code instead.",
+        )
     for key, options in CHOICES.items():
         if key in flat and flat[key] not in options:
             raise UserError(f"{key}={flat[key]} is not an option. {suggest(flat[key], options)}")

@@ -13,7 +13,7 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
-from hydratune.config.overrides import LITERAL_KEYS, as_typed, value_text
+from hydratune.config.overrides import LITERAL_KEYS, as_typed, uninterpolated, value_text
 from hydratune.config.schema import Config, EvalConfig, ModelConfig, PredictConfig, ScratchConfig, flatten
 from hydratune.errors import UserError, first_line, suggest
 
@@ -61,7 +61,8 @@ def overridden_keys(overrides: Sequence[str]) -> list[str]:
 def instantiate(key: str, target: dict[str, Any]) -> Any:
     """Build the user's own object from its `_target_`."""
     try:
-        return hydra.utils.instantiate(target, _convert_="all")
+        # The settings are resolved already. Hydra resolves them again as it copies them, and again as it reads them.
+        return hydra.utils.instantiate(uninterpolated(uninterpolated(target)), _convert_="all")
     except HydraException as error:
         raise UserError(f"{key}: could not build {target['_target_']}: {error.__cause__ or error}") from error
 

@@ -45,9 +45,21 @@ def value_text(value: Any, escaped: bool = True) -> str:
         case QuotedString():
             return value_text(value.text, escaped)
         case str() if not _is_bare_word(value):
-            text = re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if escaped else value
+            text = uninterpolated(value) if escaped else value
             return QuotedString(text, Quote.double).with_quotes()  # the shell's own quotes are single
     return str(value)
+
+
+def uninterpolated(value: Any) -> Any:
+    """With each `${` escaped, so that OmegaConf resolves it to `value`."""
+    match value:
+        case list():
+            return [uninterpolated(item) for item in value]
+        case dict():
+            return {name: uninterpolated(item) for name, item in value.items()}
+        case str():
+            return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
+    return value
 
 
 def command_line(name: str, overrides: list[str]) -> str:

@@ -71,7 +71,8 @@ def read_events(path: Path) -> list[Event]:
 @contextmanager
 def reporting(folder: RunFolder, config: Config, total_steps: int, progress: Progress) -> Iterator[Reporter]:
     """Report from `progress` on. What a killed run logged beyond its checkpoint is dropped, since it runs again."""
-    kept = [e for e in read_events(folder.metrics) if e["step"] <= progress.step and e["split"] != "test"]
+    last = {"train": progress.step, "valid": progress.step - progress.evaluation_due, "test": -1}
+    kept = [event for event in read_events(folder.metrics) if event["step"] <= last[event["split"]]]
     with atomic(folder.metrics) as draft:
         draft.write_text("".join(json.dumps(event, ensure_ascii=False) + "\n" for event in kept), encoding="utf-8")
     with ExitStack() as stack:

@@ -5,24 +5,48 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any
 
+from hydratune.checkpoints import Checkpoints, Progress
 from hydratune.config.composition import overrides_of
 from hydratune.config.overrides import command_line
+from hydratune.config.schema import HubConfig
+from hydratune.errors import UserError
 from hydratune.reporting.charts import Points, Series, line_chart
+from hydratune.reporting.console import console, print_result, printable
 from hydratune.reporting.pages import write_page
 from hydratune.reporting.reporter import Event, read_events
-from hydratune.run_folder import RunFolder
+from hydratune.run_folder import FINISHED, RunFolder
 from hydratune.storage import read_record
+from hydratune.tasks.catalog import TASKS
 
 MATRIX_CLASSES, CONFUSED_PAIRS = 20, 15
 SPLIT_NAMES = {"valid": "Validation", "test": "Test"}
 
 
+def report_run(run: RunFolder) -> None:
+    result = run.read_result()
+    write_run_page(run, result)
+    if result.get("error"):
+        console().print(printable(f"Failed: {result['error']}"))
+    if "steps" in result:
+        print_result(result, run.path)
+    if result.get("status") != "completed":
+        console().print(f"Report, as far as the run has come: {run.report}")
+
+
 def write_run_page(folder: RunFolder, result: dict[str, Any]) -> None:
     record, events = folder.read(), read_events(folder.metrics)
-    has_ended = result.get("status") in ("completed", "pruned")  # or the file is from before it was made longer
-    diagnoses = read_record(folder.diagnosis) if has_ended and folder.diagnosis.exists() else {}
+    config = record.config
+    metric = result.get("metric") or config.trainer.metric or TASKS[record.task].main_metric
+    if result.get("status") in FINISHED:
+        diagnoses = read_record(folder.diagnosis) if folder.diagnosis.exists() else {}
+    else:  # any scores in the files are from before the run went on
+        progress = _progress_of(folder)
+        diagnoses = {"valid": (progress.best or {}).get("diagnosis")}
+        so_far = {"steps": progress.step, "best_step": progress.best_step, "valid": progress.best, "test": None}
+        result = result | so_far | {"metric": metric}
     scores = {split: result[split] for split in SPLIT_NAMES if result.get(split)}
-    metric, config = result.get("metric", "loss"), record.config
+    # Without the upload, which would replace the published model.
+    again = replace(config, model=replace(config.model, revision=record.model_revision), hub=HubConfig())
     sampled = [event for event in events if event.get("samples")]
     losses = [Series(split, [curve(events, split, "loss")]) for split in ("train", "valid")]
     write_page(
@@ -47,10 +71,15 @@ def write_run_page(folder: RunFolder, result: dict[str, Any]) -> None:
             for split, figures in scores.items()
         ],
         samples=next((event for event in sampled if event["step"] == result.get("best_step")), sampled and sampled[-1]),
-        command=command_line(
-            "train", overrides_of(replace(config, model=replace(config.model, revision=record.model_revision)))
-        ),
+        command=command_line("train", overrides_of(again)),
     )
+
+
+def _progress_of(folder: RunFolder) -> Progress:
+    try:
+        return Checkpoints(folder.checkpoints).latest()
+    except UserError:  # the curves are still worth seeing
+        return Progress()
 
 
 def curve(events: list[Event], split: str, name: str) -> Points:

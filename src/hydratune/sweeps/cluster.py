@@ -13,8 +13,7 @@ from submitit.core.utils import FailedJobError
 
 from hydratune.config.schema import HardwareConfig
 from hydratune.errors import UserError
-from hydratune.run_folder import RunFolder
-from hydratune.sweeps.job import FINISHED
+from hydratune.run_folder import FINISHED, RunFolder
 
 log = logging.getLogger(__name__)
 

@@ -11,13 +11,12 @@ from hydratune.config.resuming import recipe
 from hydratune.config.schema import Config, from_dict
 from hydratune.errors import UserError, first_line
 from hydratune.placement import ALONE, launched_placement
-from hydratune.run_folder import RunFolder
+from hydratune.run_folder import FINISHED, RunFolder
 from hydratune.storage import DamagedRecord, FolderInUse, read_record, remove, write_record
 
 log = logging.getLogger(__name__)
 
 JOB_FILE = "job.json"
-FINISHED = ("completed", "pruned")
 
 
 @dataclass

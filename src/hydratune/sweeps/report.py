@@ -9,13 +9,13 @@ from hydratune.config.composition import overrides_of
 from hydratune.config.overrides import command_line
 from hydratune.errors import UserError
 from hydratune.reporting.charts import Series, interval_chart, line_chart
-from hydratune.reporting.console import console, figure, print_result, print_table, printable
+from hydratune.reporting.console import console, figure, print_table, printable
 from hydratune.reporting.pages import write_page
 from hydratune.reporting.records import Record, write_records
 from hydratune.reporting.reporter import read_events
-from hydratune.reporting.run_page import curve, write_run_page
-from hydratune.run_folder import RunFolder
-from hydratune.sweeps.job import FINISHED, JOB_FILE, Job, find_jobs
+from hydratune.reporting.run_page import curve, report_run
+from hydratune.run_folder import FINISHED, RunFolder
+from hydratune.sweeps.job import JOB_FILE, Job, find_jobs
 from hydratune.sweeps.summary import Estimate, Ranking, Setting, Summary, shown, summarise
 
 CHARTED_SETTINGS = 40
@@ -23,7 +23,7 @@ CHARTED_SETTINGS = 40
 
 def report(path: Path) -> None:
     if (run := RunFolder(path)).record.exists():
-        _report_run(run)
+        report_run(run)
         return
     if (run.path / JOB_FILE).exists():  # a page in its folder would be in the way of its run
         job = Job.read(run.path)
@@ -52,17 +52,6 @@ def report(path: Path) -> None:
     for other in others:
         out.print(printable(f"Job {other['folder']} ({other['name']}): {other['status']}. {other['detail']}"))
     out.print(f"Report: {run.report}")
-
-
-def _report_run(run: RunFolder) -> None:
-    result = run.read_result()
-    write_run_page(run, result)
-    if result.get("error"):
-        console().print(printable(f"Failed: {result['error']}"))
-    if "steps" in result:
-        print_result(result, run.path)
-    if result.get("status") != "completed":
-        console().print(f"Report, as far as the run has come: {run.report}")
 
 
 def _with_margin(value: Estimate | None, sign: str = "") -> str:

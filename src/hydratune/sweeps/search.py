@@ -9,6 +9,7 @@ from hydra.core.override_parser.types import Override
 from hydratune.config.resuming import INCIDENTAL_KEYS, recipe
 from hydratune.config.schema import Config
 from hydratune.errors import UserError
+from hydratune.run_folder import FINISHED
 from hydratune.sweeps.grid import options_of
 from hydratune.sweeps.job import Job
 from hydratune.sweeps.study import open_study, optuna, reopened
@@ -102,7 +103,7 @@ class Search:
     def _run_trials(self, trials: list[optuna.Trial]) -> None:
         for trial, job in self._launch(trials):
             result = job.folder.read_result()
-            if job.status not in ("completed", "pruned", "failed"):
+            if job.status not in (*FINISHED, "failed"):
                 raise UserError(f"{job.folder.path} was stopped. Repeat the command to go on with the search.")
             log.info("Trial %d of %d: %s.", trial.number + 1, self.settings.n_trials, job.status)
             if job.status == "failed":

@@ -24,10 +24,10 @@ from hydratune.config.resuming import recipe, with_absolute_paths
 from hydratune.config.schema import Config, flatten
 from hydratune.errors import UserError
 from hydratune.placement import launched_placement
-from hydratune.run_folder import RunFolder
+from hydratune.run_folder import FINISHED, RunFolder
 from hydratune.settings import settled
 from hydratune.storage import locked
-from hydratune.sweeps.job import FINISHED, Job, find_jobs
+from hydratune.sweeps.job import Job, find_jobs
 
 log = logging.getLogger(__name__)
 

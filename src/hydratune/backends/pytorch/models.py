@@ -3,9 +3,10 @@
 import copy
 import warnings
 import zlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -18,7 +19,7 @@ from hydratune.backends.pytorch.tensors import load_tensors
 from hydratune.config.schema import LoraConfig
 from hydratune.errors import UserError, first_line
 from hydratune.loading import loading
-from hydratune.pretrained import frozen_checksums
+from hydratune.pretrained import frozen_checksums, read_architecture
 from hydratune.storage import atomic
 from hydratune.strategy import Blueprint
 
@@ -69,7 +70,8 @@ def download_weights(blueprint: Blueprint) -> None:
 
 def _load_pretrained(blueprint: Blueprint, device_map: dict[str, str] | None) -> tuple[Any, dict[str, Any]]:
     settings = blueprint.settings
-    with loading(str(settings.name), blueprint.base.revision, "any weights" if settings.allow_pickle else "weights"):
+    part, guard = ("any weights", nullcontext()) if settings.allow_pickle else ("weights", _no_pickles())
+    with loading(str(settings.name), blueprint.base.revision, part), guard:
         return auto_class(blueprint.is_language).from_pretrained(
             settings.name,
             config=copy.deepcopy(blueprint.base.architecture),
@@ -84,9 +86,25 @@ def _load_pretrained(blueprint: Blueprint, device_map: dict[str, str] | None) ->
 
 
 def load_exported(folder: Path, is_language: bool, dtype: torch.dtype = torch.float32) -> Any:
-    with loading(str(folder)):
-        model = auto_class(is_language).from_pretrained(folder, dtype=dtype, use_safetensors=True, **NO_REMOTE_CODE)
+    with loading(str(folder)), _no_pickles():
+        model = auto_class(is_language).from_pretrained(
+            folder, config=read_architecture(str(folder)), dtype=dtype, use_safetensors=True, **NO_REMOTE_CODE
+        )
     return model.requires_grad_(False)
+
+
+@contextmanager
+def _no_pickles() -> Iterator[None]:
+    """`use_safetensors` is not enough: transformers loads any file that config.json or a shard index names."""
+
+    def refuse(*_: Any, **__: Any) -> NoReturn:
+        raise ValueError("its files name a pickle in the place of safetensors.")
+
+    load, torch.load = torch.load, refuse
+    try:
+        yield
+    finally:
+        torch.load = load
 
 
 def trained_parameters(model: Any) -> dict[str, nn.Parameter]:
