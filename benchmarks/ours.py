@@ -11,11 +11,11 @@ import hydratune
 from hydratune.backends.pytorch.backend import build_strategy
 from hydratune.backends.pytorch.devices import peak_memory_gb, torch_settings
 from hydratune.backends.pytorch.group import TorchRanks
-from hydratune.placement import launched_placement
-from hydratune.plan import make_plan
+from hydratune.launching.placement import launched_placement
 from hydratune.process import tune_process
-from hydratune.run_folder import RunFolder
+from hydratune.runs.folder import RunFolder
 from hydratune.strategy import Ranks
+from hydratune.training.plan import make_plan
 
 
 def main() -> None:

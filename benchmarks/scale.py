@@ -31,7 +31,7 @@ def write_rows(path: Path, count: int) -> None:
 
 def stream_an_epoch(rows: str) -> None:
     """All that training does with a stream, without the model, whose memory varies with the batch."""
-    from hydratune.dataset import prepare, read_splits
+    from hydratune.training.dataset import prepare, read_splits
 
     columns = ["data.prompt=text", "data.answer=label"]
     config = hydratune.compose("data=qa", "model=gpt2", "data.streaming=true", f"data.path={rows}", *columns)

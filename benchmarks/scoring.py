@@ -22,8 +22,9 @@ REQUIRED = 1.5
 
 
 def time_ours(command: str, folder: Path) -> None:
+    from hydratune.commands.evaluate import evaluate
+    from hydratune.commands.predict import predict
     from hydratune.config.schema import DataConfig, EvalConfig, PredictConfig
-    from hydratune.inference import evaluate, predict
 
     rows, started = str(folder / "rows.parquet"), time.perf_counter()
     if command == "predict":

@@ -7,7 +7,7 @@ from hydratune.config.schema import EvalConfig
 
 def job(config: EvalConfig) -> None:
     check_eval(config)
-    from hydratune.inference import evaluate
+    from hydratune.commands.evaluate import evaluate
 
     evaluate(config, cli.given_keys())
 

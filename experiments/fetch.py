@@ -6,7 +6,7 @@ from hydratune.config.schema import Config
 
 def job(config: Config) -> None:
     config = cli.training_settings(config)
-    from hydratune.fetching import fetch
+    from hydratune.commands.fetch import fetch
 
     fetch(config)
 

@@ -6,7 +6,7 @@ from hydratune.config.schema import Config
 
 def job(config: Config) -> None:
     config = cli.training_settings(config)
-    from hydratune.inspection import inspect_data
+    from hydratune.commands.inspect_data import inspect_data
 
     inspect_data(config)
 

@@ -7,7 +7,7 @@ from hydratune.config.schema import PredictConfig
 
 def job(config: PredictConfig) -> None:
     check_predict(config)
-    from hydratune.inference import predict
+    from hydratune.commands.predict import predict
 
     predict(config, cli.given_keys())
 

@@ -12,7 +12,7 @@ def job(config: Config) -> float:
         result = Job.read(folder).run()
     else:
         config = cli.training_settings(config)
-        from hydratune.run import train  # only now, so that a slip in the settings never waits for torch
+        from hydratune.commands.train import train  # only now, so that a slip in the settings never waits for torch
 
         result = train(config, folder)
     if result["status"] == "interrupted":

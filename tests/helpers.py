@@ -21,7 +21,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 import hydratune
 from hydratune.backends.pytorch.single import SingleDevice
 from hydratune.data.tokens import Tokens
-from hydratune.run_folder import RunFolder
+from hydratune.runs.folder import RunFolder
 
 ROOT = Path(__file__).resolve().parents[1]
 DEMO = ROOT / "src/hydratune/data/demo"

@@ -18,8 +18,8 @@ from pathlib import Path
 import psutil
 
 from helpers import assert_identical_runs, demo_rows, train, write_model
-from hydratune.checkpoints import Checkpoints
-from hydratune.launch import RankLost
+from hydratune.launching.launch import RankLost
+from hydratune.runs.checkpoints import Checkpoints
 
 # For each moment, the paths whose use marks it, and at most how many uses to let pass.
 MOMENTS = {

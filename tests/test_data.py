@@ -22,9 +22,9 @@ from hydratune.data.examples import Example, listed
 from hydratune.data.feed import ShuffledFeed
 from hydratune.data.splits import hold_out
 from hydratune.data.tokens import microbatches
-from hydratune.dataset import prepare, read_splits
 from hydratune.errors import UserError
 from hydratune.reporting.records import write_records
+from hydratune.training.dataset import prepare, read_splits
 
 quick = examples(max_examples=100, derandomize=True, deadline=None)
 

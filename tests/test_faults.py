@@ -24,8 +24,8 @@ from helpers import (
     saved_steps,
     train,
 )
-from hydratune.checkpoints import Checkpoints, Progress
 from hydratune.errors import UserError
+from hydratune.runs.checkpoints import Checkpoints, Progress
 from kills import MOMENTS, kill_and_resume
 
 
@@ -210,7 +210,7 @@ def test_a_hub_that_hangs_ends_in_a_message(tmp_path):
 
 
 def test_a_hub_that_hangs_holds_up_neither_a_push_nor_a_data_set(models, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("hydratune.hub.SILENCE_SECONDS", 0.2)
+    monkeypatch.setattr("hydratune.training.hub.SILENCE_SECONDS", 0.2)
     monkeypatch.setattr("hydratune.data.hub.HUB_TIMEOUT_SECONDS", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", f"http://127.0.0.1:{silent.getsockname()[1]}")

@@ -11,7 +11,7 @@ import transformers as hf
 
 import hydratune
 from helpers import DEMO, run, settings
-from hydratune.fetching import fetch
+from hydratune.commands.fetch import fetch
 
 TOKEN, COMMIT = "hf_madeUpForThisTest", "1" * 40
 CARD = {

@@ -32,8 +32,8 @@ from hydratune.backends.pytorch.models import build_model, trained_parameters
 from hydratune.backends.pytorch.stages import cut, plan_stage
 from hydratune.data.tokens import balanced_shares
 from hydratune.errors import UserError
-from hydratune.plan import make_plan
-from hydratune.run_folder import RunFolder
+from hydratune.runs.folder import RunFolder
+from hydratune.training.plan import make_plan
 from test_data import quick
 
 TOPOLOGIES = {

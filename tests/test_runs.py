@@ -32,10 +32,10 @@ from helpers import (
     wait_until,
     write_questions,
 )
+from hydratune.commands.evaluate import evaluate
 from hydratune.config.schema import EvalConfig, HardwareConfig
 from hydratune.errors import UserError
-from hydratune.inference import evaluate
-from hydratune.run_folder import RunFolder
+from hydratune.runs.folder import RunFolder
 
 
 def status(folder):

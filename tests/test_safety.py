@@ -11,13 +11,14 @@ from safetensors.torch import load_file
 
 import hydratune
 from helpers import DEMO, ROOT, assert_same_weights, last_weights, losses, read_jsonl, read_result, run, run_here, train
+from hydratune.commands.evaluate import evaluate
+from hydratune.commands.predict import predict
 from hydratune.config.composition import instantiate
 from hydratune.config.schema import Config, DataConfig, EvalConfig, HardwareConfig, HubConfig, PredictConfig
 from hydratune.errors import UserError
-from hydratune.inference import evaluate, predict
+from hydratune.runs.trust import remember
 from hydratune.settings import settled
 from hydratune.sweeps.report import report
-from hydratune.trust import remember
 from test_data import quick
 
 FP32 = HardwareConfig(device="cpu", precision="fp32")

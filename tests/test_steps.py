@@ -17,10 +17,10 @@ from hydratune.backends.pytorch.single import SingleDevice
 from hydratune.config.schema import TrainerConfig
 from hydratune.data.tokens import Tokens
 from hydratune.errors import UserError
-from hydratune.plan import make_plan
-from hydratune.run_folder import RunFolder
-from hydratune.schedule import learning_rate
+from hydratune.runs.folder import RunFolder
 from hydratune.strategy import Objective, Ranks
+from hydratune.training.plan import make_plan
+from hydratune.training.schedule import learning_rate
 from test_packed import GPU, stock_outputs
 
 LR = 1e-4

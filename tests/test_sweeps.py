@@ -29,8 +29,8 @@ from helpers import (
 )
 from hydratune.config.schema import Config
 from hydratune.errors import UserError
-from hydratune.placement import launched_placement
-from hydratune.run_folder import RunFolder
+from hydratune.launching.placement import launched_placement
+from hydratune.runs.folder import RunFolder
 from hydratune.storage import write_record
 from hydratune.sweeps.job import Job, find_jobs
 from hydratune.sweeps.report import report

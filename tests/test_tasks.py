@@ -35,11 +35,12 @@ from helpers import (
     write_jsonl,
     write_questions,
 )
+from hydratune.commands.evaluate import evaluate
+from hydratune.commands.inspect_data import inspect_data
+from hydratune.commands.predict import predict
 from hydratune.config.schema import DataConfig, EvalConfig, HardwareConfig, PredictConfig
 from hydratune.data.examples import Example
 from hydratune.errors import UserError
-from hydratune.inference import evaluate, predict
-from hydratune.inspection import inspect_data
 from hydratune.tasks.base import Goal
 from hydratune.tasks.labelled import matthews
 from test_data import dataset, quick

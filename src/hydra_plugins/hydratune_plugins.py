@@ -45,7 +45,7 @@ class SlurmLauncher(submitit_launcher.SlurmLauncher):
         return self.params["dry_run"]
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> list[JobReturn]:
-        from hydratune.run_folder import RunFolder
+        from hydratune.runs.folder import RunFolder
         from hydratune.sweeps.cluster import Submission, run_on_cluster
         from hydratune.sweeps.sweep import compose_point
 

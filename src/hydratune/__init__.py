@@ -6,7 +6,7 @@ From Python: `hydratune.train(hydratune.compose("data=imdb", "model=bert"))`.
 from importlib import import_module
 from typing import Any
 
-_HOMES = {"compose": "hydratune.settings", "train": "hydratune.run"}
+_HOMES = {"compose": "hydratune.settings", "train": "hydratune.commands.train"}
 
 
 def __getattr__(name: str) -> Any:

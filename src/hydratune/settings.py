@@ -3,8 +3,8 @@
 from hydratune.config.checks import check
 from hydratune.config.composition import compose_training, overridden_keys
 from hydratune.config.schema import Config, overlay
-from hydratune.run_folder import RunFolder
-from hydratune.trust import check_trusted
+from hydratune.runs.folder import RunFolder
+from hydratune.runs.trust import check_trusted
 
 SHIPPED_CONFIGS = ("train", "inspect_data", "fetch")
 

@@ -11,8 +11,8 @@ import numpy as np
 from hydratune.config.schema import Config, HardwareConfig, ModelConfig, ProfilerConfig
 from hydratune.data.feed import Step
 from hydratune.data.tokens import Tokens
-from hydratune.placement import Placement
-from hydratune.pretrained import Base
+from hydratune.launching.placement import Placement
+from hydratune.pretrained.base import Base
 from hydratune.process import share_of_cores
 
 Value = TypeVar("Value")

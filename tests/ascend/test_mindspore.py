@@ -39,9 +39,9 @@ from hydratune.backends.mindspore.strategy import MindSpore
 from hydratune.backends.pytorch.models import build_model
 from hydratune.backends.pytorch.single import SingleDevice
 from hydratune.errors import UserError
-from hydratune.plan import make_plan
-from hydratune.run_folder import RunFolder
+from hydratune.runs.folder import RunFolder
 from hydratune.strategy import Ranks
+from hydratune.training.plan import make_plan
 from test_data import quick
 
 ASCEND = "hardware=ascend"

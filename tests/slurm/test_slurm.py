@@ -20,7 +20,7 @@ from helpers import (
     train,
     wait_until,
 )
-from hydratune.placement import Placement
+from hydratune.launching.placement import Placement
 
 ON_SLURM = ["hydra/launcher=slurm", "hardware.threads=1"]
 TWO_NODES = ["hardware=ddp", "hardware.devices=2", "hardware.nodes=2"]
@@ -153,7 +153,7 @@ def test_an_error_on_rank_one_alone_fails_the_job_with_its_message(models, tmp_p
 @pytest.mark.parametrize("layout", ["--gres=gpu:2", "--gpus-per-task=1"])
 def test_each_task_gets_a_gpu_of_its_own(layout):
     probe = (
-        "import dataclasses, json, os; from hydratune.placement import launched_placement;"
+        "import dataclasses, json, os; from hydratune.launching.placement import launched_placement;"
         "print(json.dumps([dataclasses.astuple(launched_placement()), os.environ['CUDA_VISIBLE_DEVICES']]))"
     )
     lines = slurm("srun", "--nodes=2", "--ntasks-per-node=2", layout, sys.executable, "-c", probe).splitlines()

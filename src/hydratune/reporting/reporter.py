@@ -7,11 +7,11 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
-from hydratune.checkpoints import Progress
 from hydratune.config.schema import Config
 from hydratune.reporting.console import Display
 from hydratune.reporting.tensorboard import Board
-from hydratune.run_folder import RunFolder
+from hydratune.runs.checkpoints import Progress
+from hydratune.runs.folder import RunFolder
 from hydratune.storage import atomic
 
 Event = dict[str, Any]

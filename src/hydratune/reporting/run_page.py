@@ -5,7 +5,6 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any
 
-from hydratune.checkpoints import Checkpoints, Progress
 from hydratune.config.composition import overrides_of
 from hydratune.config.overrides import command_line
 from hydratune.config.schema import HubConfig
@@ -14,7 +13,8 @@ from hydratune.reporting.charts import Points, Series, line_chart
 from hydratune.reporting.console import console, print_result, printable
 from hydratune.reporting.pages import write_page
 from hydratune.reporting.reporter import Event, read_events
-from hydratune.run_folder import FINISHED, RunFolder
+from hydratune.runs.checkpoints import Checkpoints, Progress
+from hydratune.runs.folder import FINISHED, RunFolder
 from hydratune.storage import read_record
 from hydratune.tasks.catalog import TASKS
 

@@ -13,7 +13,7 @@ from submitit.core.utils import FailedJobError
 
 from hydratune.config.schema import HardwareConfig
 from hydratune.errors import UserError
-from hydratune.run_folder import FINISHED, RunFolder
+from hydratune.runs.folder import FINISHED, RunFolder
 
 log = logging.getLogger(__name__)
 

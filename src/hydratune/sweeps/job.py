@@ -10,8 +10,8 @@ from typing import Any
 from hydratune.config.resuming import recipe
 from hydratune.config.schema import Config, from_dict
 from hydratune.errors import UserError, first_line
-from hydratune.placement import ALONE, launched_placement
-from hydratune.run_folder import FINISHED, RunFolder
+from hydratune.launching.placement import ALONE, launched_placement
+from hydratune.runs.folder import FINISHED, RunFolder
 from hydratune.storage import DamagedRecord, FolderInUse, read_record, remove, write_record
 
 log = logging.getLogger(__name__)
@@ -69,7 +69,7 @@ class Job:
             remove(self.folder.checkpoints)
 
     def _train(self) -> dict[str, Any]:
-        from hydratune.run import train
+        from hydratune.commands.train import train
 
         config, pruner = self.config, None
         if self.folder.record.exists():

@@ -14,7 +14,7 @@ from hydratune.reporting.pages import write_page
 from hydratune.reporting.records import Record, write_records
 from hydratune.reporting.reporter import read_events
 from hydratune.reporting.run_page import curve, report_run
-from hydratune.run_folder import FINISHED, RunFolder
+from hydratune.runs.folder import FINISHED, RunFolder
 from hydratune.sweeps.job import JOB_FILE, Job, find_jobs
 from hydratune.sweeps.summary import Estimate, Ranking, Setting, Summary, shown, summarise
 

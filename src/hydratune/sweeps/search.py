@@ -9,7 +9,7 @@ from hydra.core.override_parser.types import Override
 from hydratune.config.resuming import INCIDENTAL_KEYS, recipe
 from hydratune.config.schema import Config
 from hydratune.errors import UserError
-from hydratune.run_folder import FINISHED
+from hydratune.runs.folder import FINISHED
 from hydratune.sweeps.grid import options_of
 from hydratune.sweeps.job import Job
 from hydratune.sweeps.study import open_study, optuna, reopened
@@ -118,9 +118,9 @@ class Search:
 
 def _goal(config: Config) -> tuple[str, bool]:
     """The study must know its direction before any trial has run, and the default metric depends on the labels."""
-    from hydratune.dataset import read_splits
-    from hydratune.plan import goal_of
     from hydratune.tasks.catalog import TASKS
+    from hydratune.training.dataset import read_splits
+    from hydratune.training.plan import goal_of
 
     goal = goal_of(config.trainer, TASKS[read_splits(config.data).labels.task].main_metric)
     return goal.metric, goal.maximize

@@ -17,14 +17,14 @@ from hydra.core.utils import configure_log
 from hydra.types import HydraContext
 from omegaconf import DictConfig, open_dict
 
-from hydratune import slurm
 from hydratune.config.composition import overridden_keys, plain_errors, resolve
 from hydratune.config.overrides import value_text
 from hydratune.config.resuming import recipe, with_absolute_paths
 from hydratune.config.schema import Config, flatten
 from hydratune.errors import UserError
-from hydratune.placement import launched_placement
-from hydratune.run_folder import FINISHED, RunFolder
+from hydratune.launching import slurm
+from hydratune.launching.placement import launched_placement
+from hydratune.runs.folder import FINISHED, RunFolder
 from hydratune.settings import settled
 from hydratune.storage import locked
 from hydratune.sweeps.job import Job, find_jobs
@@ -167,7 +167,7 @@ class Sweep:
 
     def _check_same_rows(self, job: Job) -> None:
         """Or a file edited since would be reported with its old scores."""
-        from hydratune.dataset import read_splits
+        from hydratune.training.dataset import read_splits
 
         data = job.config.data
         if repr(data) not in self._checked_rows:

@@ -5,7 +5,7 @@ from importlib.metadata import PackageNotFoundError, version
 
 from hydratune.config.schema import Config, HardwareConfig
 from hydratune.errors import UserError
-from hydratune.pretrained import architecture_of
+from hydratune.pretrained.base import architecture_of
 
 INSTALL = "In a Python 3.11 or 3.12 environment of its own, run in hydratune's folder: pip install '.[mindspore]'"
 

@@ -16,7 +16,7 @@ from mindspore import communication, ops
 
 from hydratune.backends.mindspore.devices import card_count, configure
 from hydratune.config.schema import HardwareConfig
-from hydratune.placement import MSRUN, Placement
+from hydratune.launching.placement import MSRUN, Placement
 from hydratune.storage import atomic
 from hydratune.strategy import Ranks, Value
 

@@ -11,7 +11,7 @@ from torch import distributed
 from hydratune.backends.pytorch.devices import pick_device
 from hydratune.config.schema import HardwareConfig
 from hydratune.errors import UserError
-from hydratune.placement import Placement
+from hydratune.launching.placement import Placement
 from hydratune.process import share_of_cores
 from hydratune.strategy import Ranks, Value
 

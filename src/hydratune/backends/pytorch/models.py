@@ -18,8 +18,8 @@ from torch import nn
 from hydratune.backends.pytorch.tensors import load_tensors
 from hydratune.config.schema import LoraConfig
 from hydratune.errors import UserError, first_line
-from hydratune.loading import loading
-from hydratune.pretrained import frozen_checksums, read_architecture
+from hydratune.pretrained.base import frozen_checksums, read_architecture
+from hydratune.pretrained.loading import loading
 from hydratune.storage import atomic
 from hydratune.strategy import Blueprint
 

@@ -5,11 +5,11 @@ import os
 import signal
 from importlib import import_module
 
-from hydratune.interrupts import SIGNALS
+from hydratune.launching.interrupts import SIGNALS
 from hydratune.process import tune_process
 
 SLOW_IMPORTS = (
-    "hydratune.run",
+    "hydratune.commands.train",
     "hydratune.backends.pytorch.backend",
     "sklearn.metrics",
     "transformers.modeling_utils",

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processor
 from hydratune.config.schema import DataConfig, ModelConfig, ScratchConfig
 from hydratune.data.labels import Labels
 from hydratune.errors import UserError
-from hydratune.loading import loading
+from hydratune.pretrained.loading import loading
 from hydratune.storage import checksums_of, read_checksums, write_checksums
 
 PROBLEM_TYPES = {

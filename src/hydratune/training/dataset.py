@@ -18,7 +18,7 @@ from hydratune.data.stream import VALID_ROWS, StreamFeed, hold_out_from_stream
 from hydratune.data.table import NoTargets
 from hydratune.data.tokens import Tokens
 from hydratune.errors import UserError
-from hydratune.pretrained import Base, load_base
+from hydratune.pretrained.base import Base, load_base
 from hydratune.tasks.base import Task
 from hydratune.tasks.catalog import build_task
 

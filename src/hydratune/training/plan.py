@@ -7,14 +7,14 @@ from pathlib import Path
 import numpy as np
 
 from hydratune.config.schema import Config, TrainerConfig
-from hydratune.dataset import Dataset, prepare, read_splits
 from hydratune.errors import UserError, suggest
-from hydratune.pretrained import Base, frozen_checksums
-from hydratune.run_folder import RunFolder, RunRecord
+from hydratune.pretrained.base import Base, frozen_checksums
+from hydratune.runs.folder import RunFolder, RunRecord
 from hydratune.strategy import Blueprint, Objective
 from hydratune.tasks.base import Goal, Task
 from hydratune.tasks.labelled import LabelledTask
 from hydratune.tasks.language import LanguageTask
+from hydratune.training.dataset import Dataset, prepare, read_splits
 
 log = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass
 
-from hydratune import slurm
+from hydratune.launching import slurm
 
 MSRUN = "msrun://"
 

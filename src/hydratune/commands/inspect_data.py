@@ -9,8 +9,8 @@ import numpy as np
 from hydratune.config.schema import Config
 from hydratune.data.examples import Example
 from hydratune.data.splits import classes_of, pick, text_key
-from hydratune.dataset import Dataset, prepare, read_splits
 from hydratune.reporting.console import console, print_table, printable
+from hydratune.training.dataset import Dataset, prepare, read_splits
 
 SHOWN_LABELS = 20
 

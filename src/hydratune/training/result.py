@@ -4,10 +4,10 @@ import platform
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
-from hydratune.checkpoints import Progress
-from hydratune.plan import Plan
+from hydratune.runs.checkpoints import Progress
 from hydratune.storage import FORMAT_VERSION
 from hydratune.tasks.base import Metrics
+from hydratune.training.plan import Plan
 
 LIBRARIES = ("hydratune", "torch", "transformers", "tokenizers", "datasets", "peft", "numpy")
 

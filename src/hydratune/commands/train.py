@@ -11,27 +11,27 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, cast
 
-from hydratune import slurm
 from hydratune.backends.pytorch.models import export
 from hydratune.backends.pytorch.processes import start_processes
 from hydratune.backends.tensors import has_whole_weights
-from hydratune.checkpoints import Checkpoints
 from hydratune.config.checks import check, check_topology
 from hydratune.config.resuming import check_same_recipe, with_absolute_paths
 from hydratune.config.schema import Config, HardwareConfig
 from hydratune.errors import UserError, disk_errors
-from hydratune.hub import Publisher
-from hydratune.interrupts import Interrupts, handled_by
-from hydratune.launch import RankLost, spawn
-from hydratune.loop import is_finished
-from hydratune.placement import ALONE, MSRUN, Placement, launched_placement
-from hydratune.plan import Plan, make_plan
+from hydratune.launching import slurm
+from hydratune.launching.interrupts import Interrupts, handled_by
+from hydratune.launching.launch import RankLost, spawn
+from hydratune.launching.placement import ALONE, MSRUN, Placement, launched_placement
 from hydratune.reporting.console import print_result
-from hydratune.run_folder import RunFolder
-from hydratune.session import Pruner, Session
+from hydratune.runs.checkpoints import Checkpoints
+from hydratune.runs.folder import RunFolder
+from hydratune.runs.trust import remember
 from hydratune.storage import atomic
 from hydratune.strategy import Backend, Ranks
-from hydratune.trust import remember
+from hydratune.training.hub import Publisher
+from hydratune.training.loop import is_finished
+from hydratune.training.plan import Plan, make_plan
+from hydratune.training.session import Pruner, Session
 
 log = logging.getLogger(__name__)
 

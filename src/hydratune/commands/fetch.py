@@ -6,8 +6,8 @@ from hydratune.backends.pytorch.models import download_weights
 from hydratune.config.schema import Config
 from hydratune.data.sources import is_hub_id
 from hydratune.errors import UserError
-from hydratune.plan import make_plan
-from hydratune.run_folder import RunFolder
+from hydratune.runs.folder import RunFolder
+from hydratune.training.plan import make_plan
 
 log = logging.getLogger(__name__)
 

@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import SupportsFloat
 
-from hydratune.checkpoints import Progress
 from hydratune.config.schema import TrainerConfig
 from hydratune.data.feed import Step
 from hydratune.errors import UserError
 from hydratune.reporting.reporter import Reporter
-from hydratune.schedule import learning_rate
+from hydratune.runs.checkpoints import Progress
 from hydratune.strategy import Strategy
 from hydratune.tasks.base import Goal, Metrics
+from hydratune.training.schedule import learning_rate
 
 
 @dataclass

@@ -16,8 +16,8 @@ from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from hydratune.errors import UserError
-from hydratune.interrupts import SIGNALS, handled_by
-from hydratune.placement import ALONE, Placement
+from hydratune.launching.interrupts import SIGNALS, handled_by
+from hydratune.launching.placement import ALONE, Placement
 from hydratune.process import tune_process
 
 GRACE_SECONDS = 5  # for the other ranks to notice a failure and record it, before they are killed

@@ -10,21 +10,21 @@ from functools import partial
 from typing import Any
 
 from hydratune.backends.pytorch.models import export
-from hydratune.checkpoints import Checkpoints, Progress
 from hydratune.data.feed import Step
 from hydratune.errors import first_line
-from hydratune.evaluation import Evaluator
-from hydratune.hub import Publisher
-from hydratune.interrupts import Interrupts
-from hydratune.loop import Loop, is_finished
-from hydratune.plan import Plan
+from hydratune.launching.interrupts import Interrupts
 from hydratune.reporting.reporter import Reporter, read_events, reporting
 from hydratune.reporting.run_page import write_run_page
-from hydratune.result import describe_run
-from hydratune.run_folder import RunFolder
+from hydratune.runs.checkpoints import Checkpoints, Progress
+from hydratune.runs.folder import RunFolder
 from hydratune.storage import write_record
 from hydratune.strategy import Backend, Ranks, Strategy
 from hydratune.tasks.base import Metrics
+from hydratune.training.evaluation import Evaluator
+from hydratune.training.hub import Publisher
+from hydratune.training.loop import Loop, is_finished
+from hydratune.training.plan import Plan
+from hydratune.training.result import describe_run
 
 log = logging.getLogger(__name__)
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from functools import partial
 
 from hydratune.data.tokens import Tokens
-from hydratune.dataset import Dataset
 from hydratune.reporting.reporter import Reporter
 from hydratune.strategy import Ranks, Strategy
 from hydratune.tasks.base import Metrics
 from hydratune.tasks.diagnosis import diagnose
 from hydratune.tasks.language import LanguageTask
+from hydratune.training.dataset import Dataset
 
 SCORE_TOKENS = 32_768  # scored between two looks at whether to stop
 SAMPLE_TOKENS, SAMPLE_PROMPT_CHARS = 64, 200

@@ -1,0 +1,1 @@
+"""How a job's processes start, find their places and end."""

@@ -1,0 +1,1 @@
+"""All of a model that needs no tensor framework."""

@@ -1,0 +1,1 @@
+"""What a run stores, and how far a stored run is trusted."""

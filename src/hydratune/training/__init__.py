@@ -1,0 +1,1 @@
+"""One rank's part in a run, whatever the backend: its plan, the loop, scoring, the result and the upload."""
