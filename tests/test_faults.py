@@ -129,6 +129,12 @@ def test_a_model_cut_short_is_named_and_exported_again(models, tmp_path):
     assert train(None, models("bert"), "trainer=smoke", f"resume={tmp_path}") == result
     assert weights.read_bytes() == whole
 
+    weights.unlink()
+    shutil.rmtree(tmp_path / "checkpoints")
+    assert train(None, models("bert"), "trainer=smoke", f"resume={tmp_path}") == result
+    with pytest.raises(UserError, match="nothing is pushed"):
+        train(None, models("bert"), "trainer=smoke", f"resume={tmp_path}", "hub.repo=me/tuned")
+
 
 def test_an_evaluation_that_was_not_saved_is_logged_once(models, unbroken, tmp_path, monkeypatch):
     def fail(*_):

@@ -3,6 +3,7 @@
 import html
 import re
 import shlex
+import shutil
 from html.parser import HTMLParser
 
 import numpy as np
@@ -82,6 +83,9 @@ def test_users_words_stay_text_and_the_command_repeats_the_run(models, tmp_path,
 def test_the_report_of_a_killed_run_has_its_best_model_so_far(models, tmp_path, monkeypatch):
     interrupted(monkeypatch, 5, tmp_path, models("bert"), "trainer.eval_every=2", "hub.repo=me/tuned")
     best = read_record(tmp_path / "result.json")["valid"]["accuracy"]
+    copy = shutil.copytree(tmp_path, tmp_path / "copy", ignore=shutil.ignore_patterns("checkpoints"))
+    assert run_here("report", copy) is None
+    assert all(part in Page(copy / "report.html").source for part in (f"{best:.4f}", "after 5 of"))
     (tmp_path / "result.json").unlink()
     assert run_here("report", tmp_path) is None
     page = Page(tmp_path / "report.html")

@@ -13,7 +13,9 @@ import hydratune
 from helpers import DEMO, ROOT, assert_same_weights, last_weights, losses, read_jsonl, read_result, run, run_here, train
 from hydratune.commands.evaluate import evaluate
 from hydratune.commands.predict import predict
+from hydratune.config.checks import check
 from hydratune.config.composition import instantiate
+from hydratune.config.resuming import check_same_recipe
 from hydratune.config.schema import Config, DataConfig, EvalConfig, HardwareConfig, HubConfig, PredictConfig
 from hydratune.errors import UserError
 from hydratune.runs.trust import remember
@@ -140,6 +142,15 @@ def test_a_token_among_the_settings_is_refused_and_not_shown(tmp_path, monkeypat
         message = run_here("train", *sweep, "data.source={_target_:own.rows,token:${oc.env:HF_TOKEN}}")
         assert "data.source holds a hub token" in message and secret not in message
     assert not [path for path in tmp_path.rglob("*") if path.is_file() and secret in path.read_text()]
+
+
+def test_a_stored_token_neither_stops_a_resume_nor_is_shown():
+    stored = Config(DataConfig(source={"_target_": "own.rows", "token": "hf_" + "s3cr3t" * 6}), resume="run")
+    stored.model.name = "some/model"
+    check(stored)
+    with pytest.raises(UserError, match="another recipe") as refusal:
+        check_same_recipe(stored, Config())
+    assert "s3cr3t" not in str(refusal.value)
 
 
 @quick

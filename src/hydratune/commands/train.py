@@ -161,10 +161,16 @@ def _earlier_result(plan: Plan, folder: RunFolder) -> dict[str, Any] | None:
 
 
 def _restore_model(plan: Plan, folder: RunFolder, best_step: int) -> None:
-    if not has_whole_weights(folder.model):
-        best = Checkpoints(folder.checkpoints).with_whole_model(best_step)
-        export(plan.blueprint, best, folder.model, folder.adapter)
-        log.warning("%s was damaged or missing, so it was exported again from %s.", folder.model, best.name)
+    if has_whole_weights(folder.model):
+        return
+    checkpoints, fault = Checkpoints(folder.checkpoints), f"The weights in {folder.model} are damaged or missing"
+    if best_step in checkpoints.steps():
+        log.warning("%s, so they are exported again from step %d.", fault, best_step)
+        export(plan.blueprint, checkpoints.with_whole_model(best_step), folder.model, folder.adapter)
+    elif plan.config.hub.repo:
+        raise UserError(f"{fault}, so nothing is pushed. Restore them from a copy.")
+    else:
+        log.warning("%s, and no checkpoint holds them.", fault)
 
 
 def _begin(plan: Plan, folder: RunFolder, step: int) -> None:

@@ -95,11 +95,6 @@ RULES: list[tuple[str, Callable[[Any], Any], str]] = [
 def check_values(settings: Any) -> None:
     """Check each key on its own, for any command's settings."""
     flat = flatten(settings)
-    for key, value in flat.items():
-        _refuse(
-            re.search(HUB_TOKEN, str(value)),
-            f"{key} holds a hub token, and settings are stored with the run. Read HF_TOKEN in your own code instead.",
-        )
     for key, options in CHOICES.items():
         if key in flat and flat[key] not in options:
             raise UserError(f"{key}={flat[key]} is not an option. {suggest(flat[key], options)}")
@@ -112,6 +107,11 @@ def check_values(settings: Any) -> None:
 def check(config: Config) -> None:
     """Check a training run's keys, and how they go together."""
     check_values(config)
+    for key, value in flatten(config).items():
+        _refuse(
+            not config.resume and re.search(HUB_TOKEN, str(value)),
+            f"{key} holds a hub token, and settings are stored with the run. Read HF_TOKEN in your own code instead.",
+        )
     _check_data(config.data)
     check_topology(config.hardware, config.hardware.devices, config.hardware.stages)
     data, model, trainer, hardware = config.data, config.model, config.trainer, config.hardware

@@ -1,9 +1,11 @@
 """Which settings a resumed run may change."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from hydratune.config.checks import HUB_TOKEN
 from hydratune.config.schema import Config, flatten
 from hydratune.errors import UserError
 
@@ -35,7 +37,7 @@ def check_same_recipe(stored: Config, given: Config) -> None:
     ]
     if changes:
         raise UserError(
-            f"Cannot resume {given.resume} with another recipe: {'; '.join(changes)}. "
+            f"Cannot resume {given.resume} with another recipe: {re.sub(HUB_TOKEN, 'hf_…', '; '.join(changes))}. "
             "Give resume= alone to keep the run's settings, or start a new run."
         )
 

@@ -91,7 +91,8 @@ def architecture_of(model: ModelConfig) -> Any:
 def read_architecture(name: str, revision: str | None = None) -> Any:
     architecture = hf.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
     # In config.json these can name a kernel on the hub, which transformers would download and import.
-    architecture._attn_implementation = architecture._experts_implementation = None
+    architecture._attn_implementation = "eager" if architecture._attn_implementation == "eager" else None
+    architecture._experts_implementation = None
     return architecture
 
 

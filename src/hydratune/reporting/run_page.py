@@ -39,11 +39,12 @@ def write_run_page(folder: RunFolder, result: dict[str, Any]) -> None:
     metric = result.get("metric") or config.trainer.metric or TASKS[record.task].main_metric
     if result.get("status") in FINISHED:
         diagnoses = read_record(folder.diagnosis) if folder.diagnosis.exists() else {}
-    else:  # any scores in the files are from before the run went on
-        progress = _progress_of(folder)
-        diagnoses = {"valid": (progress.best or {}).get("diagnosis")}
-        so_far = {"steps": progress.step, "best_step": progress.best_step, "valid": progress.best, "test": None}
-        result = result | so_far | {"metric": metric}
+    else:  # test scores and diagnosis.json can only be from before the run was made longer
+        progress, result = _progress_of(folder), result | {"metric": metric, "test": None}
+        if progress.step > result.get("steps", 0):
+            result |= {"steps": progress.step, "best_step": progress.best_step, "valid": progress.best}
+        best = progress.best if progress.best_step == result.get("best_step") else None
+        diagnoses = {"valid": (best or {}).get("diagnosis")}
     scores = {split: result[split] for split in SPLIT_NAMES if result.get(split)}
     # Without the upload, which would replace the published model.
     again = replace(config, model=replace(config.model, revision=record.model_revision), hub=HubConfig())

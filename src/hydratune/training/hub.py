@@ -4,8 +4,9 @@ import html
 import logging
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -52,20 +53,16 @@ class Publisher:
 
     def _upload(self, staging: tempfile.TemporaryDirectory[str], step: int, scores: dict[str, Any]) -> None:
         hub, folder, api = self.config.hub, Path(staging.name, "model"), HfApi()
-        client = get_session()
-        usual_timeout, client.timeout = client.timeout, SILENCE_SECONDS  # by default it waits for ever
         try:
-            (folder / "README.md").write_text(model_card(self.config, step, scores), encoding="utf-8")
-            repo = api.create_repo(str(hub.repo), private=hub.private, exist_ok=True).repo_id
-            if hub.private and not api.model_info(repo, timeout=SILENCE_SECONDS).private:
-                raise PermissionError("it exists and is public; set hub.private=false to push there")
-            api.upload_folder(repo_id=repo, folder_path=folder, commit_message=f"Step {step}")
+            with staging, _timing_out():
+                (folder / "README.md").write_text(model_card(self.config, step, scores), encoding="utf-8")
+                repo = api.create_repo(str(hub.repo), private=hub.private, exist_ok=True).repo_id
+                if hub.private and not api.model_info(repo, timeout=SILENCE_SECONDS).private:
+                    raise PermissionError("it exists and is public; set hub.private=false to push there")
+                api.upload_folder(repo_id=repo, folder_path=folder, commit_message=f"Step {step}")
             log.info("Pushed step %d to %s.", step, repo)
         except Exception as error:  # the client's errors share no base with those of its HTTP library
             self._warn(error)
-        finally:
-            client.timeout = usual_timeout
-            staging.cleanup()
 
     def _warn(self, error: Exception) -> None:
         log.warning(
@@ -73,6 +70,17 @@ class Publisher:
             self.config.hub.repo,
             first_line(error),
         )
+
+
+@contextmanager
+def _timing_out() -> Iterator[None]:
+    """By default the hub's client waits for ever."""
+    client = get_session()
+    usual, client.timeout = client.timeout, SILENCE_SECONDS
+    try:
+        yield
+    finally:
+        client.timeout = usual
 
 
 def model_card(config: Config, step: int, scores: dict[str, Any]) -> str:
