@@ -61,7 +61,20 @@ def rows_and_a_trap():
     return {"train": demo_rows(), "test": demo_rows("test")}
 
 
+def is_killed(folder, arguments, plan):
+    """Start the run in `folder`, or resume it, with the trap that `plan` names."""
+    os.environ["KILL_PLAN"] = plan
+    try:
+        train(folder, *arguments, *[f"resume={folder}"] * (folder / "run.json").exists(), isolated=True)
+    except RankLost:
+        checkpoints = Checkpoints(folder / "checkpoints")
+        assert checkpoints.latest().best_step in (None, *checkpoints.steps())
+        return True
+    return False
+
+
 def kill_and_resume(root, model, hardware, moment, rng):
+    """Returns whether the resumed run was killed as well."""
     arguments, unbroken, folder = [model, *RECIPE, *HARDWARE[hardware]], root / hardware, root / "killed"
     os.environ["HYDRATUNE_CACHE"], os.environ["KILL_PLAN"] = str(root / "cache"), ""
     if not unbroken.exists():
@@ -69,19 +82,16 @@ def kill_and_resume(root, model, hardware, moment, rng):
     for _ in range(20):  # a late trap may never spring
         shutil.rmtree(folder, ignore_errors=True)
         shutil.rmtree(root / "cache", ignore_errors=True)
-        os.environ["KILL_PLAN"] = f"{moment} {rng.random()}"
-        try:
-            train(folder, *arguments, isolated=True)
-        except RankLost:
+        if is_killed(folder, arguments, f"{moment} {rng.random()}"):
             break
     else:
         raise AssertionError(f"No run was killed at the moment {moment}.")
-    checkpoints = Checkpoints(folder / "checkpoints")
-    assert checkpoints.latest().best_step in (None, *checkpoints.steps())
-    os.environ["KILL_PLAN"] = ""
-    train(folder, *arguments, *[f"resume={folder}"] * (folder / "run.json").exists(), isolated=True)
+    # As under repeated preemption, the resumed run meets a trap too.
+    if killed_again := is_killed(folder, arguments, f"{rng.choice([*MOMENTS])} {rng.random()}"):
+        assert not is_killed(folder, arguments, "")
     assert_identical_runs(folder, unbroken)
     assert (folder / "report.html").exists()
+    return killed_again
 
 
 def main():
@@ -89,14 +99,15 @@ def main():
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    rng, survived = random.Random(args.seed), Counter()
+    rng, survived, killed_again = random.Random(args.seed), Counter(), 0
     with tempfile.TemporaryDirectory() as root:
         write_model("bert", model := Path(root, "model"))
         for _ in range(args.kills):
             case = rng.choice([*HARDWARE]), rng.choice([*MOMENTS])
-            kill_and_resume(Path(root), model, *case, rng)
+            killed_again += kill_and_resume(Path(root), model, *case, rng)
             survived[" ".join(case)] += 1
     print(f"{survived.total()} kills, each resumed exactly: {dict(sorted(survived.items()))}")
+    print(f"{killed_again} of these runs were killed a second time after resuming.")
 
 
 if __name__ == "__main__":

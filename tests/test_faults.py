@@ -1,6 +1,7 @@
 """Each fault ends in an exact resume or a clear message."""
 
 import errno
+import json
 import os
 import random
 import resource
@@ -192,6 +193,19 @@ def test_a_folder_that_cannot_be_made_is_named(tmp_path):
     (tmp_path / "file").touch()
     for arguments in ([f"hydra.run.dir={tmp_path}/file/run"], ["-m", f"hydra.sweep.dir={tmp_path}/file/sweep"]):
         assert f"{tmp_path}/file" in run("train", *arguments, succeeds=False).stderr
+
+
+def test_a_read_only_run_predicts_and_says_why_it_cannot_be_resumed(unbroken, tmp_path):
+    folder = shutil.copytree(unbroken, tmp_path / "run")
+    for path in (folder, *folder.rglob("*")):
+        path.chmod(path.stat().st_mode & ~0o222)
+    as_a_user = ["setpriv", "--bounding-set=-dac_override"] * (os.geteuid() == 0)  # root may write anywhere
+    predicted, resumed = (
+        subprocess.run([*as_a_user, *command(*arguments)], capture_output=True, text=True, cwd=tmp_path)
+        for arguments in (["predict", f"run={folder}", "text=fine"], ["train", f"resume={folder}"])
+    )
+    assert json.loads(predicted.stdout)["text"] == "fine"
+    assert resumed.stderr.startswith(f"Error: Cannot write to {folder}: Permission denied.")
 
 
 def test_of_two_processes_that_resume_one_run_the_second_is_turned_away(models, unbroken, tmp_path, monkeypatch):
