@@ -1,4 +1,5 @@
 PYTHON ?= python3
+MINDSPORE_PYTHON ?= python3.12
 BIN := .venv/bin
 
 .PHONY: setup demo test test-slurm test-mindspore lint check-wheel
@@ -7,7 +8,6 @@ setup: .venv/.installed
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt torch
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
@@ -24,9 +24,8 @@ test-mindspore: .venv-mindspore/.installed
 	.venv-mindspore/bin/pytest tests/ascend
 
 .venv-mindspore/.installed: pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv-mindspore
-	grep -vE '^(numpy|pandas|pyarrow)' constraints.txt >.venv-mindspore/constraints.txt
-	.venv-mindspore/bin/pip install --quiet --constraint .venv-mindspore/constraints.txt torch
+	$(MINDSPORE_PYTHON) -m venv .venv-mindspore
+	grep -vE '^(numpy|pandas|pyarrow|scipy|scikit-learn)' constraints.txt >.venv-mindspore/constraints.txt
 	.venv-mindspore/bin/pip install --quiet --constraint .venv-mindspore/constraints.txt --editable '.[mindspore,test]'
 	touch $@
 

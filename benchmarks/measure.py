@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 HERE = Path(__file__).resolve().parent
-Figures = dict[str, float]
+type Figures = dict[str, float]
 
 
 def script(name: str, *arguments: Any) -> list[str]:

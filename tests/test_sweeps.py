@@ -220,14 +220,15 @@ def test_fetch_lets_a_run_start_offline(tmp_path):
         assert "Tokenizing" not in run("train", "model=tiny", "data.max_length=32", env=env, cwd=tmp_path).stderr
 
 
-def test_the_warm_server_never_starts_a_gpus_driver():
+def test_the_warm_server_never_starts_a_gpus_driver_and_ends_quietly():
     watch = (
         "import os, torch; calls = []\n"
         "torch.cuda._lazy_init = lambda: calls.append(False)\n"
         "torch.cuda.is_available = lambda: calls.append(os.getenv('PYTORCH_NVML_BASED_CUDA_CHECK') == '1') or True\n"
         "import hydratune.backends.pytorch.preload; assert all(calls)"
     )
-    subprocess.run([sys.executable, "-c", watch], check=True)
+    done = subprocess.run([sys.executable, "-c", watch], capture_output=True, text=True)
+    assert done.returncode == 0 and "leaked" not in done.stderr, done.stderr
 
 
 def write_job(root, lr, seed, valid, test=0.5, **changes):

@@ -4,7 +4,7 @@ from collections.abc import Generator, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol, SupportsFloat, TypeVar
+from typing import Any, Protocol, SupportsFloat
 
 import numpy as np
 
@@ -14,8 +14,6 @@ from hydratune.data.tokens import Tokens
 from hydratune.launching.placement import Placement
 from hydratune.pretrained.base import Base
 from hydratune.process import share_of_cores
-
-Value = TypeVar("Value")
 
 
 @dataclass
@@ -50,7 +48,7 @@ class Ranks:
     def is_main(self) -> bool:
         return self.rank == 0
 
-    def gather(self, value: Value) -> list[Value]:
+    def gather[Value](self, value: Value) -> list[Value]:
         """Every rank's value, in rank order. All ranks must call it, so it is a barrier too."""
         return [value]
 

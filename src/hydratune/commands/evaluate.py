@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import batched, chain, islice
 from pathlib import Path
 
 from hydratune.backends.pytorch.models import load_exported
@@ -14,7 +14,6 @@ from hydratune.data.labels import without_placeholders
 from hydratune.data.sources import Source, find_sources
 from hydratune.data.splits import sample
 from hydratune.data.table import NoTargets
-from hydratune.data.tokens import batched
 from hydratune.errors import UserError
 from hydratune.reporting.console import print_metrics
 from hydratune.runs.trust import check_trusted

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import chain
+from itertools import batched, chain
 
 import numpy as np
 
@@ -18,7 +18,6 @@ from hydratune.commands.trained import SCORE_ROWS, Trained, opened, output_path
 from hydratune.config.schema import DataConfig, PredictConfig
 from hydratune.data.examples import Example, Tally, read_rows, wanted_columns
 from hydratune.data.sources import input_source
-from hydratune.data.tokens import batched
 from hydratune.errors import UserError
 from hydratune.reporting.records import Record, dump_json_lines, write_records
 from hydratune.tasks.labelled import LabelledTask

@@ -1,9 +1,7 @@
 """Every key, with its type and default. docs/configuration.md explains them."""
 
 from dataclasses import asdict, dataclass, field, fields, is_dataclass
-from typing import Any, TypeVar
-
-Section = TypeVar("Section")
+from typing import Any
 
 
 @dataclass
@@ -185,7 +183,7 @@ def flatten(section: Any, prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def from_dict(kind: type[Section], values: dict[str, Any]) -> Section:
+def from_dict[Section](kind: type[Section], values: dict[str, Any]) -> Section:
     """The inverse of `asdict`. OmegaConf is kept out of it, so a stored `${...}` stays text."""
     section = kind()
     for name, value in values.items():
@@ -194,7 +192,7 @@ def from_dict(kind: type[Section], values: dict[str, Any]) -> Section:
     return section
 
 
-def overlay(stored: Section, given: Any, keys: list[str]) -> Section:
+def overlay[Section](stored: Section, given: Any, keys: list[str]) -> Section:
     """A copy of `stored` in which the dotted `keys`, or whole groups, have the values of `given`."""
     merged, new = asdict(stored), asdict(given)  # type: ignore[call-overload]
     for key in keys:

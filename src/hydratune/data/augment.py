@@ -10,7 +10,7 @@ from hydratune.config.composition import instantiate
 from hydratune.data.examples import Example
 from hydratune.errors import UserError
 
-Augmenter = Callable[[str, random.Random], str]
+type Augmenter = Callable[[str, random.Random], str]
 
 TEXT_SHARE = 0.25  # of texts that each built-in augmenter touches
 WORD_SHARE = 0.1  # of a touched text's words that change; at least one does

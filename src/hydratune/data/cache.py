@@ -4,13 +4,14 @@ import hashlib
 import logging
 import zlib
 from collections.abc import Callable, Iterable
+from itertools import batched
 from pathlib import Path
 
 import numpy as np
 from filelock import FileLock
 
 from hydratune.data.examples import Example
-from hydratune.data.tokens import Tokens, batched
+from hydratune.data.tokens import Tokens
 from hydratune.storage import atomic, cache_folder
 
 log = logging.getLogger(__name__)

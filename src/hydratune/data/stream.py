@@ -4,13 +4,13 @@ import random
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain, count, islice, pairwise
+from itertools import batched, chain, count, islice, pairwise
 
 from hydratune.data.augment import Augmenter, augment
 from hydratune.data.examples import Example
 from hydratune.data.feed import Step
 from hydratune.data.splits import text_key
-from hydratune.data.tokens import Tokens, batched
+from hydratune.data.tokens import Tokens
 from hydratune.errors import UserError
 
 VALID_ROWS = 1_000

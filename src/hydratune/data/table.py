@@ -10,7 +10,7 @@ from typing import Any
 from hydratune.config.schema import DataConfig
 from hydratune.errors import UserError
 
-Row = tuple[int, Sequence[Any]]  # its number in the file, counted from 1, and its cells
+type Row = tuple[int, Sequence[Any]]  # its number in the file, counted from 1, and its cells
 Wanted = Mapping[str, int | str]  # for each key of the data group that names a column, that name or position
 
 MAX_CELL_CHARS = 5_000_000

@@ -1,14 +1,11 @@
 """Tokenized examples, end to end with no padding. A whole split and a single microbatch have the same shape."""
 
 import heapq
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice
-from typing import TypeVar
+from itertools import chain
 
 import numpy as np
-
-Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -73,12 +70,6 @@ class Tokens:
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
     return np.concatenate([np.zeros(1, np.int64), np.cumsum(lengths)])
-
-
-def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
-    items = iter(items)
-    while batch := list(islice(items, size)):
-        yield batch
 
 
 def microbatches(lengths: np.ndarray, budget: int, padded: bool = False) -> list[np.ndarray]:

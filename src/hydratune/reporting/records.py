@@ -4,15 +4,14 @@ import csv
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain
+from itertools import batched, chain
 from pathlib import Path
 from typing import Any, TextIO
 
-from hydratune.data.tokens import batched
 from hydratune.errors import UserError
 from hydratune.storage import atomic
 
-Record = dict[str, Any]
+type Record = dict[str, Any]
 
 SHEET_ROWS, SHEET_COLUMNS, SHEET_CELL_CHARS = 1_048_576, 16_384, 32_767
 

@@ -14,7 +14,7 @@ from hydratune.runs.checkpoints import Progress
 from hydratune.runs.folder import RunFolder
 from hydratune.storage import atomic
 
-Event = dict[str, Any]
+type Event = dict[str, Any]
 
 
 class Reporter:

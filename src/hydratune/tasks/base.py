@@ -7,17 +7,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import batched
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from hydratune.config.schema import DataConfig
 from hydratune.data.examples import Example
-from hydratune.data.tokens import Tokens, batched
+from hydratune.data.tokens import Tokens
 from hydratune.errors import UserError, first_line
 
-Metrics = dict[str, Any]
-ExtraMetric = Callable[..., Metrics]  # takes predictions= and references=
+type Metrics = dict[str, Any]
+type ExtraMetric = Callable[..., Metrics]  # takes predictions= and references=
 
 TOKENIZE_ROWS = 2_048
 ENCODING_VERSION = 1  # raise it when a change here gives other tokens for the same text, to retire cached ones
@@ -64,10 +65,10 @@ class Task(ABC):
         return self.tokenizer.model_max_length
 
     @abstractmethod
-    def _tokenize(self, examples: list[Example], max_length: int) -> Tokens: ...
+    def _tokenize(self, examples: Sequence[Example], max_length: int) -> Tokens: ...
 
     @abstractmethod
-    def targets(self, examples: list[Example]) -> np.ndarray | None: ...
+    def targets(self, examples: Sequence[Example]) -> np.ndarray | None: ...
 
     @abstractmethod
     def outcomes(self, rows: Tokens, scores: np.ndarray) -> Outcomes:
@@ -76,11 +77,11 @@ class Task(ABC):
     @abstractmethod
     def _metrics(self, outcomes: Outcomes) -> Metrics: ...
 
-    def tokenize(self, examples: list[Example], max_length: int | None = None) -> Tokens:
+    def tokenize(self, examples: Sequence[Example], max_length: int | None = None) -> Tokens:
         parts = batched(examples, TOKENIZE_ROWS)
         return Tokens.join([self._tokenize(part, max_length or self.max_length) for part in parts])
 
-    def encode(self, examples: list[Example]) -> Tokens:
+    def encode(self, examples: Sequence[Example]) -> Tokens:
         return replace(self.tokenize(examples), targets=self.targets(examples))
 
     def measure(self, chunks: Iterable[Tokens], score: Callable[[Tokens], np.ndarray]) -> Metrics:

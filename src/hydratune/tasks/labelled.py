@@ -1,6 +1,7 @@
 """Tasks with one target for a text or a pair: a class, a set of classes, or a number."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -34,7 +35,7 @@ class LabelledTask(Task):
     def _balanced_weights(self, targets: np.ndarray) -> np.ndarray:
         raise UserError(f"trainer.class_weights needs classes, and the labels were read as {self.kind}.")
 
-    def _tokenize(self, examples: list[Example], max_length: int) -> Tokens:
+    def _tokenize(self, examples: Sequence[Example], max_length: int) -> Tokens:
         texts = [example.text for example in examples]
         seconds = None if examples[0].second is None else [example.second for example in examples]
         encoded = self.tokenizer(texts, seconds, truncation=True, max_length=max_length, return_attention_mask=False)
@@ -69,7 +70,7 @@ class Classification(LabelledTask):
     kind = "classification"
     main_metric = "accuracy"
 
-    def targets(self, examples: list[Example]) -> np.ndarray:
+    def targets(self, examples: Sequence[Example]) -> np.ndarray:
         return np.array([self.label_ids[example.label] for example in examples], np.int64)
 
     def outcomes(self, rows: Tokens, scores: np.ndarray) -> Outcomes:
@@ -97,7 +98,7 @@ class MultiLabel(LabelledTask):
     kind = "multilabel"
     main_metric = "f1_micro"
 
-    def targets(self, examples: list[Example]) -> np.ndarray:
+    def targets(self, examples: Sequence[Example]) -> np.ndarray:
         targets = np.zeros((len(examples), len(self.labels)), np.uint8)
         for row, example in zip(targets, examples, strict=True):
             row[[self.label_ids[name] for name in example.label]] = 1
@@ -134,7 +135,7 @@ class Regression(LabelledTask):
     kind = "regression"
     main_metric = "mse"
 
-    def targets(self, examples: list[Example]) -> np.ndarray:
+    def targets(self, examples: Sequence[Example]) -> np.ndarray:
         return np.array([example.label for example in examples], np.float32)
 
     def outcomes(self, rows: Tokens, scores: np.ndarray) -> Outcomes:

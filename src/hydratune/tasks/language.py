@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -32,19 +32,19 @@ class LanguageTask(Task):
         first = self.tokenizer("a")["input_ids"][0]
         return [first] if first in (self.tokenizer.bos_token_id, self.tokenizer.cls_token_id) else []
 
-    def targets(self, examples: list[Example]) -> None:
+    def targets(self, examples: Sequence[Example]) -> None:
         return None
 
     def outcomes(self, rows: Tokens, scores: np.ndarray) -> Outcomes:
         counts = np.bincount(rows.example_of_token, weights=rows.marks, minlength=len(rows))
         return Outcomes(scores[:, 0].astype(np.float64), counts, counts, np.zeros(len(rows)))
 
-    def prompts(self, examples: list[Example]) -> list[list[int]]:
+    def prompts(self, examples: Sequence[Example]) -> list[list[int]]:
         """What the model is given before it writes."""
         return [self.start_ids + ids for ids in self._plain_ids([example.text for example in examples])]
 
     def continuations(
-        self, examples: list[Example], generate: Callable[[list[list[int]]], list[list[int]]]
+        self, examples: Sequence[Example], generate: Callable[[list[list[int]]], list[list[int]]]
     ) -> list[str]:
         return [self.decode(ids) for ids in generate([prompt[-self.max_length :] for prompt in self.prompts(examples)])]
 
@@ -80,7 +80,7 @@ class PromptAnswer(LanguageTask):
                 return special[0]
         return super().end_id
 
-    def prompts(self, examples: list[Example]) -> list[list[int]]:
+    def prompts(self, examples: Sequence[Example]) -> list[list[int]]:
         if self.is_chat:
             chats = [[{"role": "user", "content": example.text}] for example in examples]
             texts = self.tokenizer.apply_chat_template(chats, tokenize=False, add_generation_prompt=True)
@@ -90,7 +90,7 @@ class PromptAnswer(LanguageTask):
         joined = [example._replace(text=example.text + self.data.joiner) for example in examples]
         return [ids + boundary for ids in super().prompts(joined)]
 
-    def _tokenize(self, examples: list[Example], max_length: int) -> Tokens:
+    def _tokenize(self, examples: Sequence[Example], max_length: int) -> Tokens:
         ids, marks = [], []
         answers = self._plain_ids([example.second or "" for example in examples])
         for prompt, answer in zip(self.prompts(examples), answers, strict=True):
@@ -105,7 +105,7 @@ class PromptAnswer(LanguageTask):
 class PlainText(LanguageTask):
     kind = "text"
 
-    def _tokenize(self, examples: list[Example], max_length: int) -> Tokens:
+    def _tokenize(self, examples: Sequence[Example], max_length: int) -> Tokens:
         """Documents end to end, cut into blocks. Blocks overlap by a token, so that each is predicted once."""
         stream = Tokens.from_lists([[*ids, self.end_id] for ids in self.prompts(examples)]).ids.tolist()
         blocks = [stream[start : start + max_length] for start in range(0, len(stream) - 1, max_length - 1)]

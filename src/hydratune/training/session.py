@@ -28,7 +28,7 @@ from hydratune.training.result import describe_run
 
 log = logging.getLogger(__name__)
 
-Pruner = Callable[[int, float], bool]  # from an evaluation's number and score to whether to give the run up
+type Pruner = Callable[[int, float], bool]  # from an evaluation's number and score to whether to give the run up
 
 
 class Session:

@@ -7,7 +7,7 @@ from hydratune.config.schema import Config, HardwareConfig
 from hydratune.errors import UserError
 from hydratune.pretrained.base import architecture_of
 
-INSTALL = "In a Python 3.11 or 3.12 environment of its own, run in hydratune's folder: pip install '.[mindspore]'"
+INSTALL = "In a Python 3.12 environment of its own, run in hydratune's folder: pip install '.[mindspore]'"
 
 # Before the import, which with NumPy 2 ends in a traceback that names neither.
 try:

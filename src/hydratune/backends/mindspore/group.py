@@ -18,7 +18,7 @@ from hydratune.backends.mindspore.devices import card_count, configure
 from hydratune.config.schema import HardwareConfig
 from hydratune.launching.placement import MSRUN, Placement
 from hydratune.storage import atomic
-from hydratune.strategy import Ranks, Value
+from hydratune.strategy import Ranks
 
 SHORT_WORDS = 32  # enough for a vote, which then takes one round
 # It ignores the signals on which the workers save, and the kernel ends it with the worker that started it.
@@ -46,7 +46,7 @@ class MindSporeRanks(Ranks):
         self.rank, self.size = communication.get_rank(), communication.get_group_size()
         self._all_gather = ops.AllGather()
 
-    def gather(self, value: Value) -> list[Value]:
+    def gather[Value](self, value: Value) -> list[Value]:
         """MCCL carries only floats, so each holds two bytes."""
         message = pickle.dumps(value)
         words = np.frombuffer(message + b"\0" * (len(message) % 2), np.uint16)

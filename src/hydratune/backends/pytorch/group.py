@@ -13,7 +13,7 @@ from hydratune.config.schema import HardwareConfig
 from hydratune.errors import UserError
 from hydratune.launching.placement import Placement
 from hydratune.process import share_of_cores
-from hydratune.strategy import Ranks, Value
+from hydratune.strategy import Ranks
 
 COLLECTIVES = {"cuda": "nccl", "npu": "hccl"}
 TIMEOUT = timedelta(hours=1)  # the others wait this long while one rank downloads, tokenizes or saves
@@ -47,9 +47,9 @@ class TorchRanks(Ranks):
         distributed.init_process_group(backend, placement.rendezvous, TIMEOUT, self.size, self.rank)
         distributed.all_reduce(torch.zeros(1, device=kind))  # NCCL allocates at first use: now, while there is room
         # On the host, so that a vote never waits for a GPU.
-        self.talk = distributed.new_group(backend="gloo", timeout=TIMEOUT)
+        self.talk: Any = distributed.new_group(backend="gloo", timeout=TIMEOUT)
 
-    def gather(self, value: Value) -> list[Value]:
+    def gather[Value](self, value: Value) -> list[Value]:
         values: list[Any] = [None] * self.size
         distributed.all_gather_object(values, value, self.talk)
         return values

@@ -30,6 +30,10 @@ from hydratune.strategy import Blueprint, Objective, Ranks
 SCHEDULES = {"1f1b": Schedule1F1B, "gpipe": ScheduleGPipe}
 
 
+def _own_group(groups: np.ndarray) -> Any:
+    return distributed.new_subgroups_by_enumeration(groups.tolist())[0]
+
+
 class Pipeline(SingleDevice):
     """A replica's stages are neighbouring ranks, which launchers put on one node where they fit."""
 
@@ -45,9 +49,7 @@ class Pipeline(SingleDevice):
         super().__init__(config, blueprint, objective, ranks)
 
         grid = np.arange(ranks.size).reshape(self.replicas, self.stages)
-        self.own_replica, self.same_stage, self.ends = (
-            distributed.new_subgroups_by_enumeration(groups.tolist())[0] for groups in (grid, grid.T, grid[:, [0, -1]])
-        )
+        self.own_replica, self.same_stage, self.ends = map(_own_group, (grid, grid.T, grid[:, [0, -1]]))
         self._connect()
         # The first and the last stage each hold a copy of tied embeddings.
         words, output = self.model.get_input_embeddings(), self.model.get_output_embeddings()

@@ -1,5 +1,6 @@
 """Only for the server that forks a sweep's jobs, so that no job waits for imports."""
 
+import atexit
 import gc
 import os
 import signal
@@ -26,3 +27,4 @@ for number in SIGNALS:  # the server must outlast jobs that save on a signal; it
 for name in SLOW_IMPORTS:
     import_module(name)
 gc.freeze()  # or each job's first collection would copy every page
+atexit.register(gc.unfreeze)  # or Triton reports its objects as leaked

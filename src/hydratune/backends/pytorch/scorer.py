@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,7 +17,6 @@ from hydratune.errors import UserError
 
 log = logging.getLogger(__name__)
 
-Result = TypeVar("Result")
 
 CPU_BUDGET, GPU_BUDGET = 1152, 16_384
 TIE_MARGIN = 0.05  # between logits; bf16 moves BERT's by up to 0.03
@@ -70,7 +69,9 @@ class Scorer:
         if self.model.training != training:
             self.model.train(training)
 
-    def within_memory(self, network: Network, rows: Tokens, work: Callable[[list[np.ndarray]], Result]) -> Result:
+    def within_memory[Result](
+        self, network: Network, rows: Tokens, work: Callable[[list[np.ndarray]], Result]
+    ) -> Result:
         """Do `work` on the rows' microbatches. When memory runs out, do it again from the start on smaller ones."""
         while True:
             groups = microbatches(rows.lengths, self.budget, network.padded)

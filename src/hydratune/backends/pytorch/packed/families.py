@@ -12,7 +12,7 @@ from hydratune.backends.pytorch.packed.pack import Pack
 from hydratune.backends.pytorch.packed.parts import Block, Embedding, Head, Layer
 from hydratune.backends.pytorch.packed.projection import Projection, VocabularyProjection
 
-Parts = tuple[Embedding, list[Block], Head]
+type Parts = tuple[Embedding, list[Block], Head]
 
 
 def bert(model: Any) -> Parts:

@@ -15,7 +15,7 @@ from hydratune.backends.pytorch.packed.pack import TOKEN_STEP, Pack
 from hydratune.backends.pytorch.packed.projection import Projection
 from hydratune.data.tokens import Tokens
 
-Layer = Callable[[Tensor], Tensor]
+type Layer = Callable[[Tensor], Tensor]
 
 
 @dataclass
