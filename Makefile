@@ -15,7 +15,7 @@ demo: setup
 	$(BIN)/python -m experiments.train data=demo model=tiny trainer.lr=5e-4 trainer.epochs=5
 
 test: setup
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=worksteal
 
 test-slurm: setup
 	tests/slurm/with-cluster $(BIN)/pytest tests/slurm
