@@ -1,4 +1,4 @@
-"""The GPU parity tests and the four reference workloads, on a machine with no network, within nine minutes.
+"""The GPU tests, and the four reference workloads beside the peer, on a GPU machine with no network.
 
     python benchmarks/gpu.py --bundle-from DIR   # once, with a network; DIR is the data sets' folder
     python benchmarks/gpu.py                     # on the GPU machine, with benchmarks/bundle/ copied along
@@ -8,25 +8,30 @@ torch, transformers, accelerate, peft, pandas, pyarrow, scikit-learn, tensorboar
 """
 
 import argparse
+import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
-import time
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
+from subprocess import PIPE
 
-from measure import HERE, Figures, run, script, verdict
-from workloads import REFERENCE, read
+from measure import HERE, Figures, script, verdict
+from workloads import REFERENCE, WORKLOADS, read
 
 BUNDLE, ROOT = HERE / "bundle", HERE.parent
-SAMPLE_ROWS, REQUIRED, LIMIT_SECONDS = 5000, 2.0, 520
-MODELS = sorted({work.model for work in REFERENCE.values()})
+SAMPLE_ROWS, REQUIRED, ROUNDS, WARM_UP_SECONDS = 5000, 2.0, 3, 300
+TESTS = ["tests/test_gpu.py", "tests/test_packed.py", "tests/test_steps.py", "-k", "cuda or gpu"]
 
 
 def make_bundle(data: Path) -> None:
     import transformers as hf
 
-    for name in MODELS:
+    for name in {work.model for work in WORKLOADS.values()}:
         hf.AutoConfig.from_pretrained(name).save_pretrained(BUNDLE / "models" / name)
         hf.AutoTokenizer.from_pretrained(name).save_pretrained(BUNDLE / "models" / name)
     for work in REFERENCE.values():
@@ -46,19 +51,78 @@ def make_bundle(data: Path) -> None:
     )
 
 
-def write_random_models(folder: Path) -> None:
+def write_random_models(folder: Path, names: set[str]) -> None:
     import transformers as hf
 
-    for name in MODELS:
+    for name in names:
         source = BUNDLE / "models" / name
         hf.AutoModel.from_config(hf.AutoConfig.from_pretrained(source)).save_pretrained(folder / name)
         hf.AutoTokenizer.from_pretrained(source).save_pretrained(folder / name)
 
 
+class Contestant:
+    """A process that takes a turn when told to. Its first begins at once, and only warms it up."""
+
+    def __init__(self, command: list[str], log: Path) -> None:
+        self.log = log
+        with log.open("w") as errors:
+            self.process = subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=errors, text=True, bufsize=1)
+
+    def figures(self) -> Figures | None:
+        """Those of the turn that it is taking, unless it dies."""
+        assert self.process.stdout
+        laps = list(islice((line for line in self.process.stdout if line.startswith('{"')), 2))
+        return json.loads(laps[1]) if len(laps) == 2 else None
+
+    def take_turn(self) -> Figures | None:
+        with suppress(BrokenPipeError):
+            print(file=self.process.stdin)
+        return self.figures()
+
+
+def compare(names: list[str], modes: list[str], steps: int, folder: Path, tests: subprocess.Popen[bytes]) -> list[bool]:
+    """Compiling takes minutes and timing seconds, so all warm up at once, and are then timed one at a time."""
+    write_random_models(folder, {WORKLOADS[name].model for name in names})
+    shared = ["--data", BUNDLE / "data", "--models", folder, "--steps", steps, "--turns", 1 + ROUNDS]
+    programs = {"hydratune": ["ours.py"], "cuda_graphs": ["ours.py", "hardware.cuda_graphs=true"]}
+    programs |= {mode: ["peer.py", "--mode", mode] for mode in modes}
+    contestants = {
+        (name, side): Contestant(script(program, name, *options, *shared), folder / f"{name}-{side}.log")
+        for name in names
+        for side, (program, *options) in programs.items()
+    }
+    with ThreadPoolExecutor(len(contestants)) as threads:
+        warming = {threads.submit(each.figures): key for key, each in contestants.items()}
+        ready = {warming[each] for each in wait(warming, WARM_UP_SECONDS).done if each.result()}
+        for key in contestants.keys() - ready:
+            contestants[key].process.kill()
+    met = [tests.wait() == 0]
+    for name in names:
+        rounds = [
+            {side: contestants[name, side].take_turn() if (name, side) in ready else None for side in programs}
+            for _ in range(ROUNDS)
+        ]
+        speeds = {}
+        for side in programs:
+            contestants[name, side].process.kill()
+            if turns := [figures for each in rounds if (figures := each[side])]:
+                speeds[side] = round(statistics.median(turn["tokens_per_s"] for turn in turns))
+                print(name, side, [round(turn.pop("tokens_per_s")) for turn in turns], turns[-1], flush=True)
+            if len(turns) < ROUNDS:
+                print(name, side, "failed or ran out of time:", contestants[name, side].log.read_text()[-800:])
+                met.append(False)
+        ours = speeds.get("hydratune", 0)
+        if peer := max((speeds.get(mode, 0) for mode in modes), default=0):
+            met.append(verdict(name, ours / peer, REQUIRED, speeds))
+    return met
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"any of {', '.join(WORKLOADS)}")
     parser.add_argument("--bundle-from", type=Path, metavar="DIR")
-    parser.add_argument("--steps", type=int, default=30, help="timed optimizer steps, after as many untimed")
+    parser.add_argument("--modes", nargs="*", default=["tuned", "compiled", "graphed"], help="the peer's")
+    parser.add_argument("--steps", type=int, default=40, help="timed optimizer steps, after as many untimed")
     args = parser.parse_args()
     if args.bundle_from:
         make_bundle(args.bundle_from)
@@ -66,35 +130,14 @@ def main() -> None:
     if not BUNDLE.is_dir():
         parser.error(f"{BUNDLE} is missing: make it with --bundle-from")
 
-    deadline = time.monotonic() + LIMIT_SECONDS
     paths = [ROOT / "src", ROOT, BUNDLE / "site", os.environ.get("PYTHONPATH")]
     os.environ |= {"HF_HUB_OFFLINE": "1", "PYTHONPATH": os.pathsep.join(str(path) for path in paths if path)}
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
-    tests = [sys.executable, "-m", "pytest", "-q", "-rf", "--tb=short", "tests/test_packed.py", "tests/test_steps.py"]
-    met = [subprocess.run(tests, cwd=ROOT, timeout=LIMIT_SECONDS).returncode == 0]
-
-    figures: dict[str, dict[str, Figures]] = {name: {} for name in REFERENCE}
-    with tempfile.TemporaryDirectory() as models:
-        write_random_models(Path(models))
-        shared = ["--data", BUNDLE / "data", "--models", models, "--steps", args.steps]
-        # Compiling comes last, so that it alone is cut if time runs out.
-        for name, side in [
-            (name, side) for sides in (("hydratune", "tuned"), ("compiled",)) for name in REFERENCE for side in sides
-        ]:
-            program = ["ours.py", name] if side == "hydratune" else ["peer.py", name, "--mode", side]
-            try:
-                figures[name][side] = run(script(*program, *shared), timeout=deadline - time.monotonic())
-                print(name, side, figures[name][side], flush=True)
-            except (subprocess.TimeoutExpired, RuntimeError) as error:
-                print(
-                    name, side, "has no figure:", "out of time" if time.monotonic() >= deadline else error, flush=True
-                )
-                met.append(False)
-    for name, sides in figures.items():
-        speeds = {side: each["tokens_per_s"] for side, each in sides.items()}
-        peer = max(speeds.get("tuned", 0), speeds.get("compiled", 0))
-        if peer and "hydratune" in speeds:
-            met.append(verdict(name, speeds["hydratune"] / peer, REQUIRED, speeds))
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "4")  # each contestant would take every core
+    os.environ.setdefault("OMP_NUM_THREADS", "2")
+    tests = subprocess.Popen([sys.executable, "-m", "pytest", "-q", "-rf", "--tb=short", *TESTS], cwd=ROOT)
+    with tempfile.TemporaryDirectory() as folder:
+        met = compare(args.workloads or list(REFERENCE), args.modes, args.steps, Path(folder), tests)
     sys.exit(not all(met))
 
 

@@ -1,5 +1,6 @@
 """What the benchmarks share: contestants in processes of their own, taking turns."""
 
+import argparse
 import json
 import resource
 import statistics
@@ -54,6 +55,31 @@ def device_time() -> float:
     if torch.cuda.is_available():
         torch.cuda.synchronize()
     return time.perf_counter()
+
+
+def add_laps(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--steps", type=int, help="optimizer steps in a lap; a turn is an untimed lap and a timed one")
+    parser.add_argument("--turns", type=int, default=1, help="if several, a line of input follows each")
+
+
+class Laps:
+    """Times passes over the same batches, and prints the figures of each."""
+
+    def __init__(self, turns: int, prints: bool) -> None:
+        self.takes_turns, self.prints = turns > 1, prints
+        self.seconds: list[float] = []
+        self.started = device_time()
+
+    def end(self, tokens: int, **figures: float) -> None:
+        import torch
+
+        self.seconds.append(device_time() - self.started)
+        if self.prints:
+            print_figures(tokens_per_s=tokens / self.seconds[-1], warm_up_s=self.seconds[0], **figures)
+        if self.takes_turns and len(self.seconds) % 2 == 0:
+            torch.cuda.empty_cache()  # for the others
+            sys.stdin.readline()
+        self.started = device_time()
 
 
 def print_figures(**figures: float) -> None:

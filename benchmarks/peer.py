@@ -1,7 +1,8 @@
 """The peer: the Hugging Face Trainer, timed on one workload.
 
 `default` is the Trainer as its tutorials set it up. `tuned` adds what an expert would switch on: bf16, length-grouped
-batches and an allocator that keeps freed memory. `compiled` adds torch.compile to that.
+batches and an allocator that keeps freed memory; on a GPU, also loader processes and no waiting for each loss.
+`compiled` adds torch.compile to that, and `graphed` its CUDA graphs.
 The warm-up runs the same batches first, so no timed step pays for compiling or for a new shape.
 """
 
@@ -16,7 +17,7 @@ import numpy as np
 import pandas as pd
 import torch
 import transformers as hf
-from measure import device_time, print_figures
+from measure import Laps, add_laps
 from transformers.trainer_pt_utils import get_length_grouped_indices
 from workloads import WORKLOADS, Workload, add_locations, located, read
 
@@ -24,18 +25,22 @@ from hydratune.backends.pytorch.devices import pick_device, pick_precision
 from hydratune.config.schema import HardwareConfig
 from hydratune.process import tune_process
 
-MODES = ("default", "tuned", "compiled")
+MODES = ("default", "tuned", "compiled", "graphed")
+FEEDING_A_GPU = {
+    "dataloader_num_workers": 2,
+    "dataloader_persistent_workers": True,
+    "accelerator_config": {"non_blocking": True},
+    "logging_nan_inf_filter": False,
+}
 
 
 class Clock(hf.TrainerCallback):
-    """Records the time at the start and after every `steps` optimizer steps."""
-
-    def __init__(self, steps: int) -> None:
-        self.steps, self.marks = steps, [device_time()]
+    def __init__(self, laps: Laps, steps: int, tokens: int) -> None:
+        self.laps, self.steps, self.tokens = laps, steps, tokens
 
     def on_step_end(self, _: Any, state: Any, *__: Any, **___: Any) -> None:
         if state.global_step % self.steps == 0:
-            self.marks.append(device_time())
+            self.laps.end(self.tokens)
 
 
 def best_precision() -> str:
@@ -103,10 +108,12 @@ def training_arguments(folder: str, work: Workload, mode: str, **more: Any) -> A
         use_cpu=not torch.cuda.is_available(),
         bf16=precision == "bf16",
         fp16=precision == "fp16",
-        torch_compile=mode == "compiled",
+        torch_compile=mode in ("compiled", "graphed"),
+        torch_compile_mode="reduce-overhead" if mode == "graphed" else None,
         report_to="none",
         disable_tqdm=True,
         **({"ddp_backend": backend, "ddp_find_unused_parameters": False} if world > 1 else {}),
+        **(FEEDING_A_GPU if torch.cuda.is_available() and mode != "default" else {}),
         **more,
     )
     if arguments.n_gpu > 1:  # the Trainer would multiply its batch and use them all
@@ -118,7 +125,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("--mode", choices=MODES, default="tuned")
-    parser.add_argument("--steps", type=int, help="timed optimizer steps, after as many untimed")
+    add_laps(parser)
     add_locations(parser)
     args = parser.parse_args()
     work = located(args.workload, args)
@@ -128,20 +135,21 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         settings = training_arguments(
-            folder, work, args.mode, num_train_epochs=2, save_strategy="no", train_sampling_strategy="sequential"
+            folder,
+            work,
+            args.mode,
+            num_train_epochs=2 * args.turns,
+            save_strategy="no",
+            train_sampling_strategy="sequential",
         )
         model, _, examples, collator = build(work, read(work.file))
         lengths = [len(example["input_ids"]) for example in examples]
         batches = steps * work.accumulation * settings.world_size
         rows = typical_batches(lengths, settings.per_device_train_batch_size, batches, args.mode != "default")
         trainer = hf.Trainer(model, settings, data_collator=collator, train_dataset=[examples[row] for row in rows])
-        trainer.add_callback(clock := Clock(steps))
+        laps = Laps(args.turns, settings.process_index == 0)
+        trainer.add_callback(Clock(laps, steps, sum(lengths[row] for row in rows)))
         trainer.train()
-
-    started, warm, ended = clock.marks
-    tokens = sum(lengths[row] for row in rows)
-    if settings.process_index == 0:
-        print_figures(tokens_per_s=tokens / (ended - warm), warm_up_s=warm - started)
 
 
 if __name__ == "__main__":

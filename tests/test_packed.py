@@ -10,18 +10,19 @@ import torch
 import transformers as hf
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.nn.functional import scaled_dot_product_attention
 
 from helpers import architecture, is_decoder, random_rows
 from hydratune.backends.pytorch.devices import torch_settings
 from hydratune.backends.pytorch.gradients import Gradients
-from hydratune.backends.pytorch.losses import summed_loss
+from hydratune.backends.pytorch.losses import SummedLoss, targets_of
 from hydratune.backends.pytorch.networks import PaddedNetwork, choose_network, packing_obstacle
 from hydratune.backends.pytorch.packed import onednn
-from hydratune.backends.pytorch.packed.attention import Attention
 from hydratune.backends.pytorch.packed.dropout import noise
 from hydratune.backends.pytorch.packed.explicit import ExplicitAttention, tiles
+from hydratune.backends.pytorch.packed.flash import FlashPack
 from hydratune.backends.pytorch.packed.network import PackedNetwork
-from hydratune.backends.pytorch.packed.pack import Pack
+from hydratune.backends.pytorch.packed.pack import CpuPack, WindowedPack
 from hydratune.backends.pytorch.packed.windows import lay_out
 from hydratune.config.schema import HardwareConfig
 from hydratune.strategy import Objective
@@ -29,7 +30,7 @@ from hydratune.strategy import Objective
 CPU = torch.device("cpu")
 GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 # A GPU's layout runs on the CPU too.
-PLACES = [("cpu", False), ("cpu", True), pytest.param("cuda", True, marks=GPU)]
+PLACES = [("cpu", CpuPack), ("cpu", WindowedPack), pytest.param("cuda", WindowedPack, marks=GPU)]
 ENCODERS = ["bert", "distilbert", "roberta", "modernbert", "modernbert-mean"]
 DECODERS = ["gpt2", "llama", "mistral", "qwen2"]
 LENGTHS = [5, 170, 2, 31, 48, 49, 9, 170, 17, 210]  # some share windows, exceed the sliding ones, or are tiled
@@ -81,7 +82,8 @@ def our_outputs(network, rows):
     shown = logits.detach().float().clone()
     if rows.targets is None:
         shown = shown[: rows.target_count, : network.model.config.vocab_size].log_softmax(1)
-    return shown, summed_loss(logits, rows, Objective("classification")) / rows.target_count
+    summed_loss = SummedLoss(Objective("classification"), rows.targets is None, logits.device)
+    return shown, summed_loss(logits, targets_of(rows, len(logits), logits.device)) / rows.target_count
 
 
 def gradients(model, loss):
@@ -89,23 +91,30 @@ def gradients(model, loss):
     return {name: weight.grad.to_dense() for name, weight in model.named_parameters() if weight.grad is not None}
 
 
-def packed(model, dtype=torch.float32, fused=False, recompute=False):
+def packed(model, dtype=torch.float32, pack_class=None, recompute=False):
     network = PackedNetwork(model, model.device, dtype, recompute)
-    network.fused_attention = fused
+    network.pack_class = pack_class or network.pack_class
     return network
+
+
+def assert_equals_stock(network, rows):
+    stock = copy.deepcopy(network.model)
+    (logits, loss), (stock_logits, stock_loss) = our_outputs(network, rows), stock_outputs(stock, rows)
+    torch.testing.assert_close(logits, stock_logits, atol=1e-5, rtol=1e-5)
+    torch.testing.assert_close(gradients(network.model, loss), gradients(stock, stock_loss), atol=1e-5, rtol=1e-4)
 
 
 CASES = [(family, False) for family in [*ENCODERS, "gpt2", "llama"]] + [(family, True) for family in DECODERS]
 
 
-@pytest.mark.parametrize(("device", "fused"), PLACES)
+@pytest.mark.parametrize(("device", "pack_class"), PLACES)
 @pytest.mark.parametrize("lora", [False, True])
 @pytest.mark.parametrize(("family", "language"), CASES)
-def test_logits_and_gradients_equal_the_stock_models(family, language, lora, device, fused):
+def test_logits_and_gradients_equal_the_stock_models(family, language, lora, device, pack_class):
     model = build(family, language, device, lora)
     stock, rows = copy.deepcopy(model), random_rows(LENGTHS, language=language, types=family == "bert")
     (logits, loss), (stock_logits, stock_loss) = (
-        our_outputs(packed(model, fused=fused), rows),
+        our_outputs(packed(model, pack_class=pack_class), rows),
         stock_outputs(stock, rows),
     )
     torch.testing.assert_close(logits, stock_logits, atol=1e-5, rtol=1e-5)
@@ -114,44 +123,50 @@ def test_logits_and_gradients_equal_the_stock_models(family, language, lora, dev
     assert packing_obstacle(model, model.device) is None
 
 
+def attend_to_each_example(qkv, pack, causal, reach, scale, rate):
+    """What the flash kernel is documented to compute."""
+    mixed = []
+    for example in zip(*(part.transpose(0, 1).split(pack.offsets.diff().tolist(), 1) for part in qkv), strict=True):
+        back = torch.arange(example[0].shape[1])[:, None] - torch.arange(example[0].shape[1])
+        visible = (back.abs() <= (reach or pack.longest)) & ((back >= 0) | (not causal))
+        mixed.append(scaled_dot_product_attention(*example, visible, rate, scale=scale, enable_gqa=True))
+    return torch.cat(mixed, 1).transpose(0, 1)
+
+
+@pytest.mark.parametrize(("family", "language"), CASES)
+def test_all_around_the_flash_kernel_equals_the_stock_model(monkeypatch, family, language):
+    monkeypatch.setattr("hydratune.backends.pytorch.packed.flash.attend", attend_to_each_example)
+    assert_equals_stock(
+        packed(build(family, language, "cpu"), pack_class=FlashPack), random_rows(LENGTHS, language=language)
+    )
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=GPU)])
 @pytest.mark.parametrize("family", DECODERS)
 def test_causal_examples_with_a_window_each_equal_the_stock_model(family, device):
     model, rows = build(family, True, device), random_rows([70, 41, 55], language=True)
-    stock, network = copy.deepcopy(model), packed(model, fused=True)
+    network = packed(model, pack_class=WindowedPack)
     assert not network.pack(rows).shares_windows
-    (logits, loss), (stock_logits, stock_loss) = our_outputs(network, rows), stock_outputs(stock, rows)
-    torch.testing.assert_close(logits, stock_logits, atol=1e-5, rtol=1e-5)
-    torch.testing.assert_close(gradients(model, loss), gradients(stock, stock_loss), atol=1e-5, rtol=1e-4)
+    assert_equals_stock(network, rows)
 
 
-@GPU
-def test_very_low_attention_scores_leave_gradients_finite():
-    """The shape and scores at which cuDNN's kernel gives NaN."""
-    pack = Pack(random_rows([192]), np.array([0]), torch.device("cuda"), torch.bfloat16, True, fused=True)
-    qkv = torch.randn(192, 3 * 64, device="cuda", dtype=torch.bfloat16) / 10
-    qkv[:, 0], qkv[:, 64] = 8, -120
-    Attention(1, 1, 1 / 8, 0)(qkv.requires_grad_(), pack, read_only=False).sum().backward()
-    assert qkv.grad.isfinite().all()
-
-
-@pytest.mark.parametrize(("device", "fused"), PLACES)
+@pytest.mark.parametrize(("device", "pack_class"), PLACES)
 @pytest.mark.parametrize("family", [*ENCODERS, "gpt2", "llama"])
-def test_an_example_cannot_affect_its_neighbours(family, device, fused):
-    network, rows = packed(build(family, False, device), fused=fused), random_rows(LENGTHS)
+def test_an_example_cannot_affect_its_neighbours(family, device, pack_class):
+    network, rows = packed(build(family, False, device), pack_class=pack_class), random_rows(LENGTHS)
     before = network(rows)
     rows[6][:] = rows[6][::-1].copy()
     assert (network(rows) != before).any(1).tolist() == [row == 6 for row in range(len(rows))]
 
 
-@pytest.mark.parametrize(("device", "fused"), PLACES)
+@pytest.mark.parametrize(("device", "pack_class"), PLACES)
 @pytest.mark.parametrize(
     ("family", "language"), [("bert", False), ("modernbert", False), ("gpt2", True), ("llama", True)]
 )
-def test_bf16_gradients_point_the_same_way(family, language, device, fused):
+def test_bf16_gradients_point_the_same_way(family, language, device, pack_class):
     model, rows = build(family, language, device), random_rows(LENGTHS, language=language)
     stock = copy.deepcopy(model)
-    ours = gradients(model, our_outputs(packed(model, torch.bfloat16, fused), rows)[1])
+    ours = gradients(model, our_outputs(packed(model, torch.bfloat16, pack_class), rows)[1])
     exact = gradients(stock, stock_outputs(stock, rows)[1])
     ours, exact = (torch.cat([each[name].flatten() for name in exact]) for each in (ours, exact))
     assert (ours - exact).norm() < 0.03 * exact.norm()
@@ -173,13 +188,13 @@ def test_a_model_that_reads_its_last_column_is_padded_on_the_left():
     torch.testing.assert_close(PaddedNetwork(model, CPU, torch.float32)(rows), alone)
 
 
-@pytest.mark.parametrize(("device", "fused"), PLACES)
+@pytest.mark.parametrize(("device", "pack_class"), PLACES)
 @pytest.mark.parametrize("family", ["bert", "gpt2"])
-def test_recomputed_activations_draw_the_same_dropout(family, device, fused):
+def test_recomputed_activations_draw_the_same_dropout(family, device, pack_class):
     def run(seed, recompute):
         model, rows = build(family, family == "gpt2", device).train(), random_rows(LENGTHS, language=family == "gpt2")
         torch.manual_seed(seed)
-        return gradients(model, our_outputs(packed(model, fused=fused, recompute=recompute), rows)[1])
+        return gradients(model, our_outputs(packed(model, pack_class=pack_class, recompute=recompute), rows)[1])
 
     torch.testing.assert_close(run(0, True), run(0, False))
     with pytest.raises(AssertionError):
@@ -210,7 +225,7 @@ def test_each_dropout_is_as_strong_as_the_stock_models(family, rate):
 
 def test_attention_with_dropout_equals_its_formula():
     rows = random_rows([16])
-    pack = Pack(rows, rows.offsets[:-1], CPU, torch.float32, training=True, fused=False)
+    pack = CpuPack(rows, rows.offsets[:-1], CPU, torch.float32, training=True)
     torch.manual_seed(0)
     qkv, upstream = torch.randn(16, 9, 8, requires_grad=True), torch.randn(16, 3, 8)
     torch.manual_seed(1)
@@ -226,7 +241,7 @@ def test_attention_with_dropout_equals_its_formula():
 @pytest.mark.parametrize(("causal", "reach"), [(False, None), (True, None), (False, 20)])
 def test_attention_with_dropout_has_the_gradient_of_its_formula(causal, reach):
     rows = random_rows([200, 5, 20, 31, 9])  # windows of two widths, tiles, spare slots and filler tokens
-    pack = Pack(rows, rows.offsets[:-1], CPU, torch.float64, training=True, fused=False)
+    pack = CpuPack(rows, rows.offsets[:-1], CPU, torch.float64, training=True)
 
     def attend(qkv, rate=0.25):
         torch.manual_seed(1)
@@ -310,6 +325,19 @@ def test_examples_never_overlap_or_straddle_windows(lengths, shared_width):
         assert window_of_slot[first] == window_of_slot[first + length - 1]
         uses[first : first + length] += 1
     assert uses.max() == 1
+
+
+@settings(max_examples=200, derandomize=True, deadline=None)
+@given(
+    st.lists(st.integers(1, 600), min_size=1, max_size=60) | st.lists(st.integers(60, 128), min_size=60, max_size=99)
+)
+def test_flash_attention_is_given_every_row_and_little_filler(lengths):
+    rows = random_rows(lengths)
+    pack = FlashPack(rows, rows.offsets[:-1], CPU, torch.bfloat16, training=True)
+    sizes = pack.offsets.diff()
+    assert sizes[: len(rows)].tolist() == lengths and pack.offsets[-1] == pack.size == len(pack.ids_T)
+    assert 0 <= sizes.min() <= sizes.max() <= pack.longest
+    assert pack.size - sum(lengths) < max(64, sum(lengths) / 16)
 
 
 @settings(max_examples=100, derandomize=True, deadline=None)

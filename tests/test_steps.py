@@ -10,12 +10,13 @@ from torch.nn import functional
 
 import hydratune
 from helpers import assert_same_weights, before_step, demo_rows, losses, settings, train, write_csv, write_questions
-from hydratune.backends.pytorch.losses import summed_loss
+from hydratune.backends.pytorch.losses import SummedLoss
 from hydratune.backends.pytorch.models import build_model, trained_parameters
 from hydratune.backends.pytorch.optimizer import AdamW
+from hydratune.backends.pytorch.packed.flash import FlashPack
+from hydratune.backends.pytorch.packed.pack import WindowedPack
 from hydratune.backends.pytorch.single import SingleDevice
 from hydratune.config.schema import TrainerConfig
-from hydratune.data.tokens import Tokens
 from hydratune.errors import UserError
 from hydratune.runs.folder import RunFolder
 from hydratune.strategy import Objective, Ranks
@@ -120,8 +121,9 @@ def test_an_example_that_never_fits_is_explained(models):
         strategy.train_step(steps[0], LR)
 
 
+@pytest.mark.parametrize("pack_class", [WindowedPack, FlashPack])
 @pytest.mark.parametrize("family", ["bert", "gpt2", "llama"])
-def test_a_step_reads_nothing_back_from_the_device(models, tmp_path, monkeypatch, family):
+def test_a_step_reads_nothing_back_from_the_device(models, tmp_path, monkeypatch, family, pack_class):
     """Meta tensors have no values, so any operator that would wait for a GPU raises on them."""
     monkeypatch.setattr("hydratune.backends.pytorch.scorer.pick_device", lambda hardware: torch.device("meta"))
     monkeypatch.setattr("hydratune.backends.pytorch.networks.packing_obstacle", lambda model, device: None)
@@ -129,22 +131,10 @@ def test_a_step_reads_nothing_back_from_the_device(models, tmp_path, monkeypatch
     monkeypatch.setattr(hf.PreTrainedModel, "train", torch.nn.Module.train)
     data = ["data=qa", f"data.path={write_questions(tmp_path / 'qa.jsonl')}"] if family != "bert" else []
     _, strategy, steps = start(models(family), *data, "hardware.precision=fp16", "hardware.device=auto")
+    strategy.network.pack_class = pack_class
     loss = strategy.train_step(steps[0], LR)
     with pytest.raises(RuntimeError, match="meta"):
         float(loss)
-
-
-@GPU
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_a_gpu_step_never_synchronises_and_learns(models, precision):
-    _, strategy, steps = start(models("bert"), "hardware.device=cuda", f"hardware.precision={precision}")
-    first = float(strategy.train_step(steps[0], 1e-3))
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        found = [strategy.train_step(steps[0], 1e-3) for _ in range(40)]
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert float(found[-1]) < first / 2
 
 
 @pytest.mark.parametrize("kernels", [("cpu",), ()], ids=["in the kernel", "around it, as on an NPU"])
@@ -181,10 +171,9 @@ def test_schedules_equal_those_of_transformers(name, stock_name, warmup, steps):
 
 def test_weights_and_smoothing_follow_their_definitions():
     logits, weights = torch.tensor([[2.0, -1.0], [0.5, 0.25]]), np.array([1, 3], np.float32)
-    ids = Tokens.from_lists([[1], [1]])
 
     def loss(task, targets):
-        return summed_loss(logits, Tokens(ids.ids, ids.marks, ids.offsets, targets), Objective(task, weights, 0.2))
+        return SummedLoss(Objective(task, weights, 0.2), False, logits.device)(logits, torch.tensor(targets))
 
     soft = torch.tensor([[0.9, 0.1], [0.1, 0.9]])
     assert loss("classification", np.array([0, 1])) == pytest.approx(

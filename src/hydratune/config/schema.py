@@ -116,6 +116,7 @@ class HardwareConfig:
     micro_batch_tokens: int | None = None
     activation_checkpointing: bool = False
     packed: bool = True
+    cuda_graphs: bool = False
     threads: int | None = None
     deterministic: bool = False
 

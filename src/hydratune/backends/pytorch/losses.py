@@ -17,24 +17,33 @@ GPU_BLOCK_LOGITS = 1 << 27
 LOG2_E = 1 / math.log(2)  # on a CPU, exp2 is three times as fast as exp
 
 
-def summed_loss(logits: Tensor, rows: Tokens, objective: Objective) -> Tensor:
-    if rows.targets is None:
-        return token_losses(logits, rows).sum()
-    targets, smoothing = to_device(rows.targets, logits.device), objective.label_smoothing
-    weights = None if objective.class_weights is None else to_device(objective.class_weights, logits.device)
-    if objective.task == "regression":
-        return functional.mse_loss(logits[:, 0], targets, reduction="sum")
-    if objective.task == "multilabel":
-        soft = targets * (1 - smoothing) + smoothing / 2
-        return functional.binary_cross_entropy_with_logits(logits, soft, pos_weight=weights) * len(rows)
-    return functional.cross_entropy(logits, targets, weights, reduction="sum", label_smoothing=smoothing)
+def targets_of(rows: Tokens, logit_rows: int, device: torch.device) -> Tensor:
+    """One for each row of logits. A language model's spare rows get -1, and carry no loss."""
+    if rows.targets is not None:
+        return to_device(rows.targets, device)
+    targets = rows.ids[rows.marks > 0]
+    return to_device(np.concatenate([targets, np.full(logit_rows - len(targets), -1)]), device)
 
 
-def token_losses(logits_RV: Tensor, rows: Tokens) -> Tensor:
-    """The cross-entropy of each scored token. It ignores further rows of logits, and in training uses them all up."""
-    targets = rows.ids[rows.marks > 0].astype(np.int64)
-    padded = np.pad(targets, (0, len(logits_RV) - len(targets)))
-    return _CrossEntropy.apply(logits_RV, to_device(padded, logits_RV.device))[: len(targets)]
+class SummedLoss:
+    def __init__(self, objective: Objective, is_language: bool, device: torch.device) -> None:
+        self.task, self.smoothing, self.is_language = objective.task, objective.label_smoothing, is_language
+        self.weights = None if objective.class_weights is None else to_device(objective.class_weights, device)
+
+    def __call__(self, logits: Tensor, targets: Tensor) -> Tensor:
+        if self.is_language:
+            return token_losses(logits, targets).sum()
+        if self.task == "regression":
+            return functional.mse_loss(logits[:, 0], targets, reduction="sum")
+        if self.task == "multilabel":
+            soft = targets * (1 - self.smoothing) + self.smoothing / 2
+            return functional.binary_cross_entropy_with_logits(logits, soft, pos_weight=self.weights) * len(targets)
+        return functional.cross_entropy(logits, targets, self.weights, reduction="sum", label_smoothing=self.smoothing)
+
+
+def token_losses(logits_RV: Tensor, targets_R: Tensor) -> Tensor:
+    """The cross-entropy of each row. In training it uses the logits up."""
+    return _CrossEntropy.apply(logits_RV, targets_R.clamp(min=0)).where(targets_R >= 0, 0)
 
 
 class _CrossEntropy(torch.autograd.Function):

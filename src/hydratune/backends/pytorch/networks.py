@@ -72,7 +72,7 @@ class PaddedNetwork:
 def choose_network(model: Any, device: torch.device, dtype: torch.dtype, hardware: HardwareConfig) -> Network:
     obstacle = packing_obstacle(model, device) if hardware.packed else "hardware.packed is off"
     if obstacle is None:
-        return PackedNetwork(model, device, dtype, hardware.activation_checkpointing)
+        return PackedNetwork(model, device, dtype, hardware.activation_checkpointing, hardware.cuda_graphs)
     log.info("Using the stock padded path, with rows sorted by length: %s.", obstacle)
     if hardware.activation_checkpointing and model.supports_gradient_checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})

@@ -12,11 +12,9 @@ from torch.nn import functional
 
 from hydratune.backends.pytorch.devices import PRECISIONS
 from hydratune.backends.pytorch.gradients import squared_norm
-from hydratune.backends.pytorch.losses import summed_loss
+from hydratune.backends.pytorch.losses import targets_of
 from hydratune.backends.pytorch.models import build_model
 from hydratune.backends.pytorch.packed.network import PackedNetwork
-from hydratune.backends.pytorch.packed.pack import TOKEN_STEP
-from hydratune.backends.pytorch.packed.windows import round_up
 from hydratune.backends.pytorch.scorer import by_example
 from hydratune.backends.pytorch.single import SingleDevice
 from hydratune.backends.pytorch.stages import plan_stage
@@ -58,7 +56,7 @@ class Pipeline(SingleDevice):
 
         # torch sizes its buffers once. No balanced microbatch has more tokens than this.
         rows = -(-config.trainer.batch_size // (self.replicas * hardware.microbatches))
-        self.capacity = round_up(rows * blueprint.base.tokenizer.model_max_length, TOKEN_STEP)
+        self.capacity = self.network.pack_class.rounded(rows * blueprint.base.tokenizer.model_max_length)
         self.schedule = self._build_schedule()
 
     def _build_model(self) -> Any:
@@ -104,7 +102,7 @@ class Pipeline(SingleDevice):
     def _forward(self, hidden_TC: Tensor, rows: Tokens) -> Tensor:
         """This stage's part: to hidden states, or on the last stage to logits."""
         pack = self.network.pack(rows)
-        hidden_TC = self.network.embedding(pack) if self.is_first else hidden_TC[: len(pack.ids_T)]
+        hidden_TC = self.network.embedding(pack) if self.is_first else hidden_TC[: pack.size]
         hidden_TC = self.network.run_blocks(hidden_TC, pack, self.stage.blocks)
         return self.network.head(hidden_TC, pack) if self.is_last else hidden_TC
 
@@ -117,7 +115,8 @@ class Pipeline(SingleDevice):
         outputs = self._forward(hidden_TC, rows)
         if not self.is_last:
             return functional.pad(outputs, (0, 0, 0, self.capacity - len(outputs))).requires_grad_()
-        loss = summed_loss(outputs, rows, self.objective) * (bool(len(share)) / step.batch.target_count)
+        targets = targets_of(rows, len(outputs), self.device)
+        loss = self.summed_loss(outputs, targets) * (bool(len(share)) / step.batch.target_count)
         self._loss += loss.detach()
         return (loss * self.optimizer.loss_scale)[None]
 
@@ -152,7 +151,7 @@ class Pipeline(SingleDevice):
         scores = []
         for group in groups[self.replica :: self.replicas]:
             part = rows.take(group)
-            shape = (round_up(len(part.ids), TOKEN_STEP), self.model.config.hidden_size)
+            shape = (self.network.pack_class.rounded(len(part.ids)), self.model.config.hidden_size)
             hidden_TC = torch.empty(shape, device=self.device)
             if not self.is_first:
                 distributed.recv(hidden_TC, self.ranks.rank - 1)

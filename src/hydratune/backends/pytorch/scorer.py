@@ -9,7 +9,7 @@ import torch
 from accelerate.utils.memory import clear_device_cache, should_reduce_batch_size
 
 from hydratune.backends.pytorch.devices import PRECISIONS, peak_memory_gb, pick_device, pick_precision
-from hydratune.backends.pytorch.losses import token_losses
+from hydratune.backends.pytorch.losses import targets_of, token_losses
 from hydratune.backends.pytorch.networks import Network, PaddedNetwork, choose_network
 from hydratune.config.schema import HardwareConfig
 from hydratune.data.tokens import Tokens, in_order, microbatches
@@ -55,7 +55,9 @@ class Scorer:
 
     def raw_scores(self, logits: torch.Tensor, rows: Tokens) -> torch.Tensor:
         """A classifier's logits; for a language model, whose logits are too large to keep, each token's loss."""
-        return token_losses(logits, rows) if self.model.can_generate() else logits
+        if not self.model.can_generate():
+            return logits
+        return token_losses(logits, targets_of(rows, len(logits), self.device))[: rows.target_count]
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -80,15 +82,21 @@ class Scorer:
             except RuntimeError as error:
                 if not (isinstance(error, torch.OutOfMemoryError) or should_reduce_batch_size(error)):
                     raise
-                if len(groups) == len(rows):
+                has_room = self._make_room()
+                if not has_room and len(groups) == len(rows):
                     raise UserError(
                         "The device runs out of memory on a single example. Lower data.max_length, or set "
                         "hardware.activation_checkpointing=true or model.lora.rank=8."
                     ) from error
             # Outside the handler, whose traceback would keep the failed attempt's tensors alive.
             clear_device_cache(garbage_collection=True)
-            self.budget = max(min(self.budget, len(rows.ids)) // 2, 1)
-            log.warning("Out of memory: going on with hardware.micro_batch_tokens=%d.", self.budget)
+            if not has_room:
+                self.budget = max(min(self.budget, len(rows.ids)) // 2, 1)
+                log.warning("Out of memory: going on with hardware.micro_batch_tokens=%d.", self.budget)
+
+    def _make_room(self) -> bool:
+        """Give up memory that only buys speed, and return whether there was any."""
+        return False
 
 
 def near_ties(logits: np.ndarray, problem_type: str | None) -> np.ndarray:

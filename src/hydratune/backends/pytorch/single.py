@@ -1,5 +1,6 @@
 """Training on one device. The distributed strategies build on it."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -7,11 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hydratune.backends.pytorch.devices import to_device
 from hydratune.backends.pytorch.generation import generate
 from hydratune.backends.pytorch.gradients import Gradients
-from hydratune.backends.pytorch.losses import summed_loss
+from hydratune.backends.pytorch.graphs import Graphs
+from hydratune.backends.pytorch.losses import SummedLoss, targets_of
 from hydratune.backends.pytorch.models import build_model, trained_parameters
 from hydratune.backends.pytorch.optimizer import AdamW
+from hydratune.backends.pytorch.packed.flash import FlashPack
+from hydratune.backends.pytorch.packed.network import PackedNetwork
 from hydratune.backends.pytorch.scorer import Scorer
 from hydratune.backends.pytorch.tensors import load_tensors, save_tensors
 from hydratune.config.schema import Config
@@ -19,10 +24,12 @@ from hydratune.data.feed import Step
 from hydratune.data.tokens import Tokens
 from hydratune.strategy import Blueprint, Objective, Ranks
 
+log = logging.getLogger(__name__)
+
 
 class SingleDevice(Scorer):
     def __init__(self, config: Config, blueprint: Blueprint, objective: Objective, ranks: Ranks) -> None:
-        self.blueprint, self.objective, self.ranks = blueprint, objective, ranks
+        self.blueprint, self.ranks = blueprint, ranks
         super().__init__(self._build_model(), config.hardware)
         self.parameters = {
             name: weight
@@ -31,6 +38,9 @@ class SingleDevice(Scorer):
         }
         self.gradients = Gradients(self.parameters.values(), self.network.overwrites_gradients_of())
         self.optimizer = AdamW(self.parameters, config.trainer, scales_loss=self.precision == "fp16")
+        self.summed_loss = SummedLoss(objective, blueprint.is_language, self.device)
+        self.graphed_tokens = self.network.graphed_tokens() if isinstance(self.network, PackedNetwork) else 0
+        self.graphs = Graphs() if self.graphed_tokens else None
 
     def _build_model(self) -> Any:
         return build_model(self.blueprint)[0]
@@ -50,17 +60,47 @@ class SingleDevice(Scorer):
 
     def _accumulate(self, rows: Tokens, step: Step) -> Tensor:
         def accumulate(groups: list[np.ndarray]) -> Tensor:
-            self.gradients.clear(lazily=bool(groups))
+            self.gradients.clear(lazily=bool(groups) and not self.graphs)  # a graph always adds
             total = torch.zeros((), device=self.device)
+            count = to_device(np.array([step.batch.target_count], np.float32), self.device)[0]
             for index, group in enumerate(groups):
                 self._seed(step, index)
-                part = rows.take(group)
-                loss = summed_loss(self.network(part), part, self.objective) / step.batch.target_count
-                (loss * self.optimizer.loss_scale).backward()
-                total += loss.detach()
+                total += self._learn(rows.take(group), count)
             return total
 
         return self.within_memory(self.network, rows, accumulate)
+
+    def _learn(self, rows: Tokens, count: Tensor) -> Tensor:
+        """Add the gradient of a microbatch's share of the loss, and return that share."""
+
+        def backpropagate(logits: Tensor, targets: Tensor) -> Tensor:
+            loss = self.summed_loss(logits, targets) / count
+            (loss * self.optimizer.loss_scale).backward()
+            return loss.detach()
+
+        network = self.network
+        if not self.graphs or len(rows.ids) > self.graphed_tokens:
+            logits = network(rows)
+            return backpropagate(logits, targets_of(rows, len(logits), self.device))
+        assert isinstance(network, PackedNetwork)
+        pack = network.pack(rows)
+        assert isinstance(pack, FlashPack)
+        targets = targets_of(rows, len(pack.read_R), self.device)
+
+        def work() -> Tensor:
+            network.weights_changed()  # so that the graph refreshes the weights' copies itself
+            try:
+                return backpropagate(network.run(pack), targets)
+            finally:
+                network.weights_changed()  # some of them are in memory that other graphs use
+
+        return self.graphs.run(work, [*pack.uploads, targets, count], (pack.size, len(rows), pack.longest))
+
+    def _make_room(self) -> bool:
+        graphs, self.graphs = self.graphs, None
+        if graphs:
+            log.warning("Out of memory: going on without CUDA graphs.")
+        return bool(graphs)
 
     def _seed(self, step: Step, microbatch: int) -> None:
         """Dropout depends on nothing that came before, so a resumed run draws the same masks."""

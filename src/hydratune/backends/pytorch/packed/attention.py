@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from hydratune.backends.pytorch.packed import flash
 from hydratune.backends.pytorch.packed.explicit import ExplicitAttention
-from hydratune.backends.pytorch.packed.pack import Pack
+from hydratune.backends.pytorch.packed.pack import CpuPack, Pack, WindowedPack
 
 # A pack with a wider window goes to torch's kernel, which never stores the scores. With dropout, on a CPU, it would.
 MAX_EXPLICIT_WIDTH = 1024
@@ -30,14 +31,19 @@ class Attention:
         qkv_THD = qkv_TC.unflatten(1, (self.heads + 2 * self.key_heads, -1))
         if self.rotary:
             qkv_THD = _Rotation.apply(qkv_THD, self.heads + self.key_heads, *self.rotary(pack))
-        qkv_THD, rate = self._ungrouped(qkv_THD), pack.rate(self.dropout)
-        if not pack.fused and (rate or pack.shapes[0][1] <= MAX_EXPLICIT_WIDTH):
-            mixed_TC = ExplicitAttention.apply(qkv_THD, pack, self.causal, self.reach, self.scale, rate).flatten(1)
-            return mixed_TC.index_select(0, pack.read_R) if read_only else mixed_TC
-        mixed_SC = self._by_kernel(qkv_THD.index_select(0, pack.token_S), pack, rate)
-        return mixed_SC.index_select(0, pack.slot_R if read_only else pack.slot_T)
+        rate = pack.rate(self.dropout)
+        settings = (self.causal, self.reach, self.scale, rate)
+        if isinstance(pack, flash.FlashPack):
+            mixed_THD = flash.attend(qkv_THD.split([self.heads, self.key_heads, self.key_heads], 1), pack, *settings)
+        elif isinstance(pack, CpuPack) and (rate or pack.shapes[0][1] <= MAX_EXPLICIT_WIDTH):
+            mixed_THD = ExplicitAttention.apply(self._ungrouped(qkv_THD), pack, *settings)
+        else:
+            assert isinstance(pack, WindowedPack)
+            mixed_SC = self._by_kernel(self._ungrouped(qkv_THD).index_select(0, pack.token_S), pack, rate)
+            return mixed_SC.index_select(0, pack.slot_R if read_only else pack.slot_T)
+        return (mixed_THD.index_select(0, pack.read_R) if read_only else mixed_THD).flatten(1)
 
-    def _by_kernel(self, qkv_SHD: Tensor, pack: Pack, rate: float) -> Tensor:
+    def _by_kernel(self, qkv_SHD: Tensor, pack: WindowedPack, rate: float) -> Tensor:
         # Alone in its window, a causal example never sees the spare slots after it. Without a mask, flash can run.
         is_plain = self.causal and self.reach is None and not pack.shares_windows
         mixed = []

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hydratune.backends.pytorch.packed.dropout import noise
-from hydratune.backends.pytorch.packed.pack import Pack
+from hydratune.backends.pytorch.packed.pack import WindowedPack
 
 TILE = 96  # queries at a time, where they cannot see every key
 
@@ -18,7 +18,7 @@ class ByHead:
     direction is the other's gradient.
     """
 
-    def __init__(self, pack: Pack, heads: int) -> None:
+    def __init__(self, pack: WindowedPack, heads: int) -> None:
         self.shapes = [(heads, count, width) for count, width in pack.shapes]
         head_H11 = torch.arange(heads)[:, None, None]
         self.token_row = torch.cat([(token_WL * heads + head_H11).flatten() for token_WL in pack.split(pack.token_S)])
@@ -56,7 +56,7 @@ class ExplicitAttention(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, qkv_THD: Tensor, pack: Pack, causal: bool, reach: int | None, scale: float, rate: float
+        ctx: Any, qkv_THD: Tensor, pack: WindowedPack, causal: bool, reach: int | None, scale: float, rate: float
     ) -> Tensor:
         heads = qkv_THD.shape[1] // 3
         inputs, outputs = pack.shared(("by head", heads), lambda: (ByHead(pack, 3 * heads), ByHead(pack, heads)))

@@ -6,10 +6,14 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from hydratune.backends.pytorch.packed import flash
 from hydratune.backends.pytorch.packed.families import FAMILIES
-from hydratune.backends.pytorch.packed.pack import Pack
+from hydratune.backends.pytorch.packed.pack import CpuPack, Pack, WindowedPack
 from hydratune.backends.pytorch.packed.projection import Projection
 from hydratune.data.tokens import Tokens
+
+# Tokens times a block's weights. An estimate of where an H100 needs longer to run a block than Python to launch it.
+MAX_LAUNCH_BOUND_WORK = 1.5e11
 
 
 class PackedNetwork:
@@ -17,19 +21,38 @@ class PackedNetwork:
 
     padded = False
 
-    def __init__(self, model: Any, device: torch.device, dtype: torch.dtype, recompute: bool = False) -> None:
+    def __init__(
+        self, model: Any, device: torch.device, dtype: torch.dtype, recompute: bool = False, for_graphs: bool = False
+    ) -> None:
         self.model, self.device, self.dtype, self.recompute = model, device, dtype, recompute
         self.embedding, self.blocks, self.head = FAMILIES[model.config.model_type](model)
         self.projections = [projection for block in self.blocks for projection in block.projections]
-        self.fused_attention = device.type != "cpu"
+        self.pack_class = self._pack_class(for_graphs)
 
     def __call__(self, rows: Tokens) -> Tensor:
-        pack = self.pack(rows)
+        return self.run(self.pack(rows))
+
+    def run(self, pack: Pack) -> Tensor:
         return self.head(self.run_blocks(self.embedding(pack), pack, range(len(self.blocks))), pack)
 
     def pack(self, rows: Tokens) -> Pack:
-        read = self.head.tokens_read(rows)
-        return Pack(rows, read, self.device, self.dtype, self.model.training, self.fused_attention)
+        read = self.head.tokens_read(rows, self.pack_class.rounded)
+        return self.pack_class(rows, read, self.device, self.dtype, self.model.training)
+
+    def _pack_class(self, for_graphs: bool) -> type[Pack]:
+        block = self.blocks[0]
+        head_size = sum(block.qkv.widths) // (block.attention.heads + 2 * block.attention.key_heads)
+        if for_graphs and flash.serves(self.device, self.dtype, head_size):
+            return flash.FlashPack
+        return CpuPack if self.device.type == "cpu" else WindowedPack
+
+    def graphed_tokens(self) -> float:
+        """Up to how many tokens a pass gains from a CUDA graph: 0 if it cannot have one."""
+        rotary_kind = str(getattr(getattr(self.model.base_model, "rotary_emb", None), "rope_type", ""))
+        reads_back = "dynamic" in rotary_kind or "longrope" in rotary_kind  # they ask for the largest position
+        if self.pack_class is not flash.FlashPack or self.recompute or reads_back:
+            return 0
+        return MAX_LAUNCH_BOUND_WORK / sum(weight.numel() for weight in self.blocks[0].stock.parameters())
 
     def run_blocks(self, hidden_TC: Tensor, pack: Pack, indices: range) -> Tensor:
         for index in indices:

@@ -1,4 +1,4 @@
-"""Every private torch operator that hydratune uses. `serves` probes them, and `linear` falls back on public ones."""
+"""torch's private oneDNN operators. `serves` probes them, and `linear` falls back on public ones."""
 
 from functools import cache
 

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from hydratune.backends.pytorch.packed.attention import Attention
 from hydratune.backends.pytorch.packed.dropout import dropout
-from hydratune.backends.pytorch.packed.pack import TOKEN_STEP, Pack
+from hydratune.backends.pytorch.packed.pack import Pack
 from hydratune.backends.pytorch.packed.projection import Projection
 from hydratune.data.tokens import Tokens
 
@@ -90,16 +90,16 @@ class Head:
     output: Layer | Projection
     norm: Layer | None = None
 
-    def tokens_read(self, rows: Tokens) -> np.ndarray:
+    def tokens_read(self, rows: Tokens, rounded: Callable[[int], int]) -> np.ndarray:
         match self.reads:
             case "first":
                 return rows.offsets[:-1]
             case "last":
                 return rows.offsets[1:] - 1
             case "mean":
-                return np.arange(len(rows.ids))
+                return np.arange(rounded(len(rows.ids)))
         predicting = np.flatnonzero(rows.marks) - 1  # each scored token is predicted from the one before
-        return np.pad(predicting, (0, -len(predicting) % TOKEN_STEP))
+        return np.pad(predicting, (0, rounded(len(predicting)) - len(predicting)))
 
     def __call__(self, hidden_RC: Tensor, pack: Pack) -> Tensor:
         hidden_RC = self.norm(hidden_RC) if self.norm else hidden_RC
