@@ -277,7 +277,7 @@ def test_a_mask_does_not_depend_on_those_drawn_before():
 
 @pytest.mark.parametrize("mkl_is_at_home", [False, True])
 @pytest.mark.parametrize(("family", "lora"), [("bert", False), ("bert", True), ("gpt2", False)])
-def test_either_makers_processor_gives_the_stock_gradients(monkeypatch, family, lora, mkl_is_at_home):
+def test_either_library_of_products_gives_the_stock_gradients(monkeypatch, family, lora, mkl_is_at_home):
     monkeypatch.setattr(onednn, "_mkl_is_at_home", lambda: mkl_is_at_home)
     model, rows = build(family, family == "gpt2", lora=lora), random_rows(LENGTHS, language=family == "gpt2")
     stock, network = copy.deepcopy(model), packed(model)

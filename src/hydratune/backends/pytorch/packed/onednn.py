@@ -20,8 +20,9 @@ def serves(device: torch.device, dtype: torch.dtype) -> bool:
 
 @cache
 def _mkl_is_at_home() -> bool:
-    """torch's fp32 products are MKL's: up to 2.7 times as fast as oneDNN on Intel, and half as fast on AMD."""
-    return torch.backends.mkl.is_available() and "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
+    """torch's fp32 products are MKL's: up to 2.7 times as fast as oneDNN, but half as fast on an AMD with AVX-512."""
+    cpu = torch.cpu.get_capabilities()
+    return torch.backends.mkl.is_available() and ("Intel" in cpu.get("cpu_name", "") or not cpu.get("avx512_f"))
 
 
 @cache
