@@ -23,10 +23,10 @@ def train_command(*arguments: Any) -> list[str]:
     return [sys.executable, "-m", "experiments.train", *map(str, arguments)]
 
 
-def run(command: Sequence[str], timeout: float | None = None) -> Figures:
+def run(command: Sequence[str]) -> Figures:
     """The figures on the command's last line of JSON, if it has one, and its wall time."""
     started = time.perf_counter()
-    done = subprocess.run(command, capture_output=True, text=True, timeout=timeout)
+    done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(f"{' '.join(command)} failed:\n{done.stderr[-3000:]}")
     lines = [line for line in done.stdout.splitlines() if line.startswith('{"')] or ["{}"]
