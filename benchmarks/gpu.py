@@ -1,4 +1,4 @@
-"""The GPU tests, and the four reference workloads beside the peer, on a GPU machine with no network.
+"""The GPU tests, and the four reference workloads beside the peer, with no network and within nine minutes.
 
     python benchmarks/gpu.py --bundle-from DIR   # once, with a network; DIR is the data sets' folder
     python benchmarks/gpu.py                     # on the GPU machine, with benchmarks/bundle/ copied along
@@ -14,17 +14,20 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from subprocess import PIPE
 
+import psutil
 from measure import HERE, Figures, script, verdict
 from workloads import REFERENCE, WORKLOADS, read
 
 BUNDLE, ROOT = HERE / "bundle", HERE.parent
-SAMPLE_ROWS, REQUIRED, ROUNDS, WARM_UP_SECONDS = 5000, 2.0, 3, 300
+SAMPLE_ROWS, REQUIRED, ROUNDS = 5000, 2.0, 3
+WARM_UP_SECONDS, LIMIT_SECONDS = 300, 520
 TESTS = ["tests/test_gpu.py", "tests/test_packed.py", "tests/test_steps.py", "-k", "cuda or gpu"]
 
 
@@ -117,6 +120,14 @@ def compare(names: list[str], modes: list[str], steps: int, folder: Path, tests:
     return met
 
 
+def run_out_of_time() -> None:
+    """Whatever waits for a process then goes on, and reports it as failed."""
+    print(f"Out of time after {LIMIT_SECONDS} s.", flush=True)
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            child.kill()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"any of {', '.join(WORKLOADS)}")
@@ -135,6 +146,9 @@ def main() -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "4")  # each contestant would take every core
     os.environ.setdefault("OMP_NUM_THREADS", "2")
+    deadline = threading.Timer(LIMIT_SECONDS, run_out_of_time)
+    deadline.daemon = True
+    deadline.start()
     tests = subprocess.Popen([sys.executable, "-m", "pytest", "-q", "-rf", "--tb=short", *TESTS], cwd=ROOT)
     with tempfile.TemporaryDirectory() as folder:
         met = compare(args.workloads or list(REFERENCE), args.modes, args.steps, Path(folder), tests)
