@@ -13,6 +13,7 @@ import sys
 import tempfile
 import threading
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -49,12 +50,16 @@ def rows_and_a_trap():
         victim = rng.choice(ranks).pid if moment == "step" else os.getpid()
         at_once = moment != "step" and rng.random() < 0.5
 
+        def kill():
+            with suppress(ProcessLookupError):  # the run can end first
+                os.kill(victim, signal.SIGKILL)
+
         def watch(event, arguments):
             is_use = (
                 event.startswith(("open", "os.", "shutil.")) and arguments and re.search(pattern, str(arguments[0]))
             )
             if is_use and next(uses, None) == 0:
-                timer = threading.Timer(0 if at_once else delay, os.kill, (victim, signal.SIGKILL))
+                timer = threading.Timer(0 if at_once else delay, kill)
                 timer.run() if at_once else timer.start()
 
         sys.addaudithook(watch)

@@ -9,7 +9,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from tensorboard.plugins.scalar.summary_v2 import scalar_pb
 from tensorboard.plugins.text.summary_v2 import text_pb
-from tensorboard.summary.writer.event_file_writer import EventFileWriter
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 from hydratune.config.schema import Config, flatten
 from hydratune.storage import remove
@@ -22,7 +22,10 @@ class Board:
 
     def __init__(self, folder: Path, config: Config, history: list[dict[str, Any]]) -> None:
         remove(folder)
-        self.writer = EventFileWriter(str(folder), flush_secs=5)
+        folder.mkdir()
+        # EventFileWriter would meet a full disk in a thread of its own, and print a traceback from there.
+        self.writer = RecordWriter((folder / f"events.out.tfevents.{time.time():.6f}").open("wb"))
+        self.writer.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
         settings = {
             key: value if isinstance(value, bool | int | float) else str(value)
             for key, value in flatten(config).items()
@@ -46,7 +49,8 @@ class Board:
         self.writer.close()
 
     def _write(self, summary: Any, step: int, when: float) -> None:
-        self.writer.add_event(Event(summary=summary, step=step, wall_time=when))
+        self.writer.write(Event(summary=summary, step=step, wall_time=when).SerializeToString())
+        self.writer.flush()
 
 
 def _as_code(samples: list[dict[str, str]]) -> str:
