@@ -34,6 +34,7 @@ class Board:
         run = folder.parent  # TensorBoard averages the runs that share a name
         name = f"{run.parent.name}/{run.name} {zlib.crc32(bytes(run)):08x}"
         self._write(hparams_pb(settings, trial_id=name), 0, time.time())
+        self.writer.flush()
         for event in history:
             self.add(event)
 
@@ -44,13 +45,13 @@ class Board:
                 self._write(scalar_pb(tag, value), event["step"], event["time"])
             elif name == "samples":
                 self._write(text_pb(tag, _as_code(value)), event["step"], event["time"])
+        self.writer.flush()
 
     def close(self) -> None:
         self.writer.close()
 
     def _write(self, summary: Any, step: int, when: float) -> None:
         self.writer.write(Event(summary=summary, step=step, wall_time=when).SerializeToString())
-        self.writer.flush()
 
 
 def _as_code(samples: list[dict[str, str]]) -> str:
