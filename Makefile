@@ -1,6 +1,6 @@
 PYTHON ?= python3
 MINDSPORE_PYTHON ?= python3.12
-INSTALL ?= $(@D)/bin/pip install
+VENV_INSTALL ?= $(@D)/bin/pip install
 BIN := .venv/bin
 
 .PHONY: setup demo test test-slurm test-mindspore lint check-wheel
@@ -9,7 +9,7 @@ setup: .venv/.installed
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(INSTALL) --quiet --constraint constraints.txt --editable '.[dev]'
+	$(VENV_INSTALL) --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
 demo: setup
@@ -27,7 +27,7 @@ test-mindspore: .venv-mindspore/.installed
 .venv-mindspore/.installed: pyproject.toml constraints.txt
 	$(MINDSPORE_PYTHON) -m venv .venv-mindspore
 	grep -vE '^(numpy|pandas|pyarrow|scipy|scikit-learn)' constraints.txt >.venv-mindspore/constraints.txt
-	$(INSTALL) --quiet --constraint .venv-mindspore/constraints.txt --editable '.[mindspore,test]'
+	$(VENV_INSTALL) --quiet --constraint .venv-mindspore/constraints.txt --editable '.[mindspore,test]'
 	touch $@
 
 lint: setup
