@@ -101,7 +101,13 @@ def _pretrained(name: str, revision: str | None) -> Base:
         revision = None
     else:  # pinned, so that weights, tokenizer and a later resume all come from one commit
         with loading(name):
-            revision = Path(hf.utils.cached_file(name, "config.json", revision=revision)).parent.name
+            config_file = hf.utils.cached_file(name, "config.json", revision=revision)
+        if config_file is None:
+            raise UserError(
+                f"model.name={name} has no config.json on the hub, so it is not a whole transformers model. "
+                "For an adapter or a GGUF file, name the model that it was made from."
+            )
+        revision = Path(config_file).parent.name
     with loading(name, revision, "tokenizer"):
         options: dict[str, Any] = {"revision": revision, "trust_remote_code": False}
         architecture = read_architecture(name, revision)
