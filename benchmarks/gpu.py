@@ -34,6 +34,9 @@ TESTS = ["tests/test_gpu.py", "tests/test_packed.py", "tests/test_steps.py", "-k
 def make_bundle(data: Path) -> None:
     import transformers as hf
 
+    from hydratune.hub_client import cap_hub_timeout
+
+    cap_hub_timeout()
     for name in {work.model for work in WORKLOADS.values()}:
         hf.AutoConfig.from_pretrained(name).save_pretrained(BUNDLE / "models" / name)
         hf.AutoTokenizer.from_pretrained(name).save_pretrained(BUNDLE / "models" / name)

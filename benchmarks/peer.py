@@ -23,6 +23,7 @@ from workloads import WORKLOADS, Workload, add_locations, located, read
 
 from hydratune.backends.pytorch.devices import pick_device, pick_precision
 from hydratune.config.schema import HardwareConfig
+from hydratune.hub_client import cap_hub_timeout
 from hydratune.process import tune_process
 
 MODES = ("default", "tuned", "compiled", "graphed")
@@ -64,6 +65,7 @@ def typical_batches(lengths: list[int], size: int, count: int, grouped: bool) ->
 
 def build(work: Workload, table: pd.DataFrame) -> tuple[Any, Any, list[dict[str, Any]], Any]:
     """The model, its tokenizer, the table's examples and their collator."""
+    cap_hub_timeout()
     tokenizer = hf.AutoTokenizer.from_pretrained(work.model)
     if work.label is None:
         tokenizer.pad_token = tokenizer.eos_token

@@ -14,6 +14,7 @@ from helpers import DEMO, run, settings
 from hydratune.commands.fetch import fetch
 
 TOKEN, COMMIT = "hf_madeUpForThisTest", "1" * 40
+MIRROR_TIMEOUT = 1_500_000_000  # as mirrors of the hub advise, and longer than a selector can wait
 CARD = {
     "configs": [{"config_name": "topics", "data_files": [{"split": s, "path": f"{s}.csv"} for s in ("train", "test")]}]
 }
@@ -91,6 +92,7 @@ def hub(tmp_path):
             "HF_HOME": str(tmp_path / "home"),
             "HF_TOKEN": TOKEN,
             "HF_HUB_DISABLE_XET": "1",
+            "HF_HUB_ETAG_TIMEOUT": str(MIRROR_TIMEOUT),
             "HF_UPDATE_DOWNLOAD_COUNTS": "0",
         }
         threading.Thread(target=server.serve_forever, daemon=True).start()
@@ -161,6 +163,11 @@ def test_a_stream_from_the_hub(models, tmp_path, hub):
     )
     result = json.loads((tmp_path / "run/result.json").read_text())
     assert (result["steps"], result["data"]["rows_read"], result["test"]["examples"]) == (20, 240, 60)
+
+
+def test_a_repository_without_a_model_is_named_as_the_cause(tmp_path, hub):
+    message = run("train", "model.name=me/adapter", env=hub.env, cwd=tmp_path, succeeds=False).stderr
+    assert "model.name=me/adapter has no config.json" in message
 
 
 def test_a_model_that_has_left_the_cache_is_downloaded_again(tmp_path, monkeypatch):

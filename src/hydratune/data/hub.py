@@ -8,6 +8,7 @@ from hydratune.config.schema import DataConfig
 from hydratune.data.files import class_names
 from hydratune.data.table import Table, from_records
 from hydratune.errors import UserError, first_line
+from hydratune.hub_client import cap_hub_timeout
 
 HUB_TIMEOUT_SECONDS = 10
 
@@ -16,6 +17,7 @@ def hub_tables(data: DataConfig, splits: Collection[str]) -> dict[str, Callable[
     """For each of `splits` that the data set has, a function that opens it."""
     import datasets
 
+    cap_hub_timeout()
     obstacle, was_offline = _obstacle(data), datasets.config.HF_HUB_OFFLINE
     # Offline, `datasets` goes straight to its cache instead of retrying for minutes.
     datasets.config.HF_HUB_OFFLINE = bool(obstacle)

@@ -14,6 +14,7 @@ from safetensors import SafetensorError
 
 from hydratune.data.sources import is_hub_id
 from hydratune.errors import UserError, first_line
+from hydratune.hub_client import cap_hub_timeout
 from hydratune.storage import cache_folder
 
 
@@ -22,6 +23,7 @@ def loading(name: str, commit: str | None = None, part: str = "") -> Iterator[No
     """A commit never changes, so a `part` of one that has loaded before, from the same files, skips the hub."""
     hf.logging.set_verbosity_error()
     hf.logging.disable_progress_bar()
+    cap_hub_timeout()
     is_known = commit is not None and _receipt(name, commit, part).exists()
     is_silent = not is_known and is_hub_id(name) and not _hub_answers(name)
     was_offline = constants.HF_HUB_OFFLINE
