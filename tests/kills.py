@@ -21,6 +21,7 @@ import psutil
 from helpers import assert_identical_runs, demo_rows, train, write_model
 from hydratune.launching.launch import RankLost
 from hydratune.runs.checkpoints import Checkpoints
+from hydratune.training import evaluation, scored
 
 # For each moment, the paths whose use marks it, and at most how many uses to let pass.
 MOMENTS = {
@@ -29,6 +30,7 @@ MOMENTS = {
     "step": (r"/tensorboard", 1),
     "save": (r"\.draft-step-", 90),
     "rotation": (r"\.removed-step-|^(optimizer|model)\.safetensors$", 20),
+    "test": (r"/test-scores/", 8),
     "export": (r"\.draft-model", 12),
     "end": (r"\.draft-(diagnosis|report|result)", 10),
 }
@@ -42,6 +44,7 @@ RECIPE = [
 
 def rows_and_a_trap():
     """The run's data. It is read before anything is written, so this is where a rank learns when to die."""
+    evaluation.SCORE_TOKENS, scored.SAVE_SECONDS = 128, 0  # a small split is then saved in parts, like a long one
     if plan := os.environ.pop("KILL_PLAN", None):
         moment, seed = plan.split()
         rng, (pattern, most) = random.Random(seed), MOMENTS[moment]

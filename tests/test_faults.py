@@ -6,9 +6,11 @@ import os
 import random
 import resource
 import shutil
+import signal
 import socket
 import subprocess
 
+import numpy as np
 import pytest
 from safetensors.torch import load_file, save_file
 
@@ -18,6 +20,7 @@ from helpers import (
     assert_identical_runs,
     before_step,
     command,
+    events,
     interrupted,
     losses,
     run,
@@ -25,8 +28,12 @@ from helpers import (
     saved_steps,
     train,
 )
+from hydratune.backends.pytorch.single import SingleDevice
 from hydratune.errors import UserError
 from hydratune.runs.checkpoints import Checkpoints, Progress
+from hydratune.strategy import Ranks
+from hydratune.tasks.base import Outcomes
+from hydratune.training import evaluation, scored
 from kills import MOMENTS, kill_and_resume
 
 
@@ -93,6 +100,48 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before_and_is_not_kept(models
     assert saved_steps(tmp_path) == [40, 50]
     train(None, models("bert"), *RECIPE, f"resume={tmp_path}")
     assert_identical_runs(tmp_path, unbroken)
+
+
+def test_a_run_stopped_in_the_test_split_scores_only_the_rest(models, tmp_path, monkeypatch):
+    monkeypatch.setattr(evaluation, "SCORE_TOKENS", 1)  # a row at a time
+    monkeypatch.setattr(scored, "SAVE_SECONDS", 0)
+    recipe, whole, stopped = [models("bert"), "trainer.max_steps=2"], tmp_path / "whole", tmp_path / "stopped"
+    counts, calls, score = train(whole, *recipe)["data"]["rows"], [], SingleDevice.score
+
+    def counted(strategy, rows):
+        calls.append(len(rows))
+        if len(calls) == counts["valid"] + 26:
+            signal.raise_signal(signal.SIGTERM)
+        return score(strategy, rows)
+
+    monkeypatch.setattr(SingleDevice, "score", counted)
+    with pytest.raises(KeyboardInterrupt):
+        train(stopped, *recipe)
+    before = len(calls)
+    train(None, *recipe, f"resume={stopped}")
+    assert sum(calls[before:]) == counts["test"] - 25
+    assert events(stopped, "test") == events(whole, "test")
+    assert (stopped / "diagnosis.json").read_bytes() == (whole / "diagnosis.json").read_bytes()
+    assert not list(stopped.rglob("*test-scores"))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_saved_scores_are_read_back_up_to_the_first_damaged_file(tmp_path, monkeypatch, seed):
+    rng, writer, ends = np.random.default_rng(seed), scored.SavedScored(tmp_path, Ranks()), [0]
+    for is_due in [*(rng.random(12) < 0.5), True]:
+        monkeypatch.setattr(scored, "SAVE_SECONDS", 0 if is_due else 1e9)
+        rows = rng.integers(2, 9)
+        flags = rng.integers(2, size=(3, rows), dtype=np.uint8).T  # as of three labels, and column by column in memory
+        writer.add(Outcomes(rng.random(rows), flags, 1 - flags, rng.random(rows, np.float32)))
+        ends += [writer.rows] * int(is_due)
+    files = sorted(tmp_path.iterdir())
+    whole = rng.integers(len(files) + 1)
+    for path in files[whole:][:1]:
+        flip_a_bit(path, rng.integers(path.stat().st_size))
+    reader = scored.SavedScored(tmp_path, Ranks())
+    assert (reader.rows, reader.earlier_seconds > 0) == (ends[whole], whole > 0)
+    for read, written in zip(Outcomes.join(reader.parts), Outcomes.join(writer.parts), strict=True) if whole else []:
+        np.testing.assert_array_equal(read, written[: reader.rows], strict=True)
 
 
 def test_a_complete_run_needs_no_checkpoint(models, tmp_path):

@@ -63,8 +63,8 @@ class Tokens:
         index = np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], lengths)
         return Tokens(self.ids[index], self.marks[index], offsets, None if self.targets is None else self.targets[rows])
 
-    def chunks(self, size: int) -> Iterator["Tokens"]:
-        for start in range(0, len(self), size):
+    def chunks(self, size: int, after: int = 0) -> Iterator["Tokens"]:
+        for start in range(after, len(self), size):
             yield self.take(np.arange(start, min(start + size, len(self))))
 
 

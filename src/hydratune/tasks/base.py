@@ -32,6 +32,10 @@ class Outcomes(NamedTuple):
     expected: np.ndarray
     confidence: np.ndarray  # the probability that a classifier gives to its own answer
 
+    @classmethod
+    def join(cls, parts: Iterable["Outcomes"]) -> "Outcomes":
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
+
 
 @dataclass(frozen=True)
 class Goal:
@@ -86,11 +90,7 @@ class Task(ABC):
 
     def measure(self, chunks: Iterable[Tokens], score: Callable[[Tokens], np.ndarray]) -> Metrics:
         """Score every row once, a chunk at a time."""
-        return self.metrics(self.all_outcomes(chunks, score))
-
-    def all_outcomes(self, chunks: Iterable[Tokens], score: Callable[[Tokens], np.ndarray]) -> Outcomes:
-        parts = [self.outcomes(rows, score(rows)) for rows in chunks]
-        return Outcomes(*map(np.concatenate, zip(*parts, strict=True)))
+        return self.metrics(Outcomes.join(self.outcomes(rows, score(rows)) for rows in chunks))
 
     def metrics(self, outcomes: Outcomes) -> Metrics:
         metrics = {"examples": len(outcomes.loss), "loss": float(outcomes.loss.mean())}

@@ -1,17 +1,17 @@
 """Scoring a split during a run: its metrics, and what the report shows beside them."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from hydratune.data.tokens import Tokens
 from hydratune.reporting.reporter import Reporter
 from hydratune.strategy import Ranks, Strategy
-from hydratune.tasks.base import Metrics
+from hydratune.tasks.base import Metrics, Outcomes
 from hydratune.tasks.diagnosis import diagnose
 from hydratune.tasks.language import LanguageTask
 from hydratune.training.dataset import Dataset
+from hydratune.training.scored import Scored
 
 SCORE_TOKENS = 32_768  # scored between two looks at whether to stop
 SAMPLE_TOKENS, SAMPLE_PROMPT_CHARS = 64, 200
@@ -23,22 +23,18 @@ class Evaluator:
     strategy: Strategy
     ranks: Ranks
 
-    def measure(self, split: str, reporter: Reporter, should_stop: Callable[[], bool] = bool) -> Metrics | None:
-        """None if it gave up because the run should stop."""
+    def measure(
+        self, split: str, scored: Scored, reporter: Reporter, should_stop: Callable[[], bool] = bool
+    ) -> Metrics | None:
+        """Score the rows that `scored` lacks. None if it gave up because the run should stop."""
         task, tokens = self.dataset.task, self.dataset.tokens[split]
         size = max(SCORE_TOKENS * self.ranks.size * len(tokens) // len(tokens.ids), 1)
-
-        def chunks() -> Iterator[Tokens]:
-            for index, rows in enumerate(tokens.chunks(size)):
-                if should_stop():
-                    raise InterruptedError
-                reporter.scoring(split, index * size, len(tokens))
-                yield rows
-
-        try:
-            outcomes = task.all_outcomes(chunks(), self.strategy.score)
-        except InterruptedError:
-            return None
+        for rows in tokens.chunks(size, after=scored.rows):
+            if should_stop():
+                return None
+            reporter.scoring(split, scored.rows, len(tokens))
+            scored.add(task.outcomes(rows, self.strategy.score(rows)))
+        outcomes = Outcomes.join(scored.parts)
         metrics = task.metrics(outcomes)
         if not isinstance(task, LanguageTask) and math.isfinite(metrics["loss"]):
             metrics["diagnosis"] = diagnose(task.kind, task.labels, outcomes, self.dataset.splits.examples[split])

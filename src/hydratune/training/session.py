@@ -17,7 +17,7 @@ from hydratune.reporting.reporter import Reporter, read_events, reporting
 from hydratune.reporting.run_page import write_run_page
 from hydratune.runs.checkpoints import Checkpoints, Progress
 from hydratune.runs.folder import RunFolder
-from hydratune.storage import write_record
+from hydratune.storage import remove, write_record
 from hydratune.strategy import Backend, Ranks, Strategy
 from hydratune.tasks.base import Metrics
 from hydratune.training.evaluation import Evaluator
@@ -25,6 +25,7 @@ from hydratune.training.hub import Publisher
 from hydratune.training.loop import Loop, is_finished
 from hydratune.training.plan import Plan
 from hydratune.training.result import describe_run
+from hydratune.training.scored import SavedScored, Scored
 
 log = logging.getLogger(__name__)
 
@@ -97,7 +98,7 @@ class Session:
 
     def _validate(self, should_stop: Callable[[], bool]) -> Metrics | None:
         started = time.monotonic()
-        metrics = self.evaluator.measure("valid", self.reporter, should_stop)
+        metrics = self.evaluator.measure("valid", Scored(), self.reporter, should_stop)
         if metrics and self.ranks.is_main and math.isfinite(metrics["loss"]):
             metrics |= self.evaluator.samples(self.config.trainer.samples)
             if self.pruner:  # the next vote tells the other ranks
@@ -121,15 +122,21 @@ class Session:
         best_step, test = self.progress.best_step, None
         assert best_step is not None  # the last step is always evaluated
         best = self.checkpoints.with_whole_model(best_step)
+        test_scores = best / "test-scores"  # beside the weights that gave them, so that they never outlive those
         if "test" in self.plan.dataset.tokens:
             log.info("Scoring the test split with the best model, from step %d.", best_step)
+            scored = SavedScored(test_scores, self.ranks)
+            if scored.rows:
+                log.info("Resuming after %s test rows.", f"{scored.rows:,}")
+            self.seconds["testing"] = scored.earlier_seconds
             with self._timed("testing"):
                 self.strategy.load(best, with_optimizer=False)
-                test = self.evaluator.measure("test", self.reporter)
+                test = self.evaluator.measure("test", scored, self.reporter)
             self.reporter.log(best_step, "test", test or {})
         if self.ranks.is_main:
             with self._timed("exporting"):
                 export(self.plan.blueprint, best, self.folder.model, self.folder.adapter)
+            remove(test_scores)
         return self._conclude("completed", test)
 
     @contextmanager
