@@ -2,11 +2,13 @@
 
 import csv
 import os
+import shutil
 import socket
 import subprocess
 import sys
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 
 import optuna
 import pytest
@@ -144,6 +146,19 @@ def test_old_scores_are_not_reported_for_changed_rows(sweep, tmp_path):
     assert (tmp_path / "sweep/seed42/checkpoints").exists()  # a lone job keeps them
     rows.write_text((DEMO / "test.csv").read_text())
     assert "have changed since" in sweep(f"data.path={rows}", "seed=42,43")
+    assert "have changed since" in sweep(f"data.path={rows}", "seed=43")  # it would be averaged with seed 42
+
+
+def test_old_scores_are_not_reported_for_changed_weights(sweep, models, tmp_path):
+    start = shutil.copytree(models("bert"), tmp_path / "start")
+    (start / "model.safetensors").write_text("cut short")
+    assert "did not finish" in sweep(f"model.name={start}")
+    shutil.copy(Path(models("bert"), "model.safetensors"), start)
+    assert sweep(f"model.name={start}") is None
+    assert sweep(f"model.name={start}") is None
+    shutil.copy(tmp_path / "sweep/0/model/model.safetensors", start)
+    assert f"The weights in {start} have changed" in sweep(f"model.name={start}", "seed=43")
+    assert not (tmp_path / "sweep/1").exists()
 
 
 def test_a_search_prunes_and_a_resumed_one_proposes_the_same(sweep, tmp_path):

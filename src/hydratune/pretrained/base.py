@@ -12,7 +12,8 @@ from hydratune.config.schema import DataConfig, ModelConfig, ScratchConfig
 from hydratune.data.labels import Labels
 from hydratune.errors import UserError
 from hydratune.pretrained.loading import loading
-from hydratune.storage import checksums_of, read_checksums, write_checksums
+from hydratune.pretrained.weights import weight_checksums
+from hydratune.storage import read_checksums, write_checksums
 
 PROBLEM_TYPES = {
     "classification": "single_label_classification",
@@ -47,10 +48,7 @@ class Base:
 
 def frozen_checksums(model: ModelConfig) -> dict[str, str]:
     """Of the local weights that a run relies on to the end, since its checkpoints hold only what LoRA trains."""
-    if not model.lora.rank:
-        return {}
-    folder = Path(str(model.name))
-    return checksums_of(list(folder.glob("*.safetensors")) or folder.glob("pytorch_model*.bin"))
+    return weight_checksums(model.name) if model.lora.rank else {}
 
 
 def load_base(model: ModelConfig, data: DataConfig, labels: Labels, training_texts: Iterable[str]) -> Base:

@@ -3,7 +3,7 @@
 import logging
 import os
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ class Job:
     config: Config  # as checked, so that editing a config file cannot change a job that is still queued
     keep_checkpoints: bool = True
     pruning: dict[str, Any] | None = None  # the arguments of its `TrialPruner`
+    weights: dict[str, str] = field(default_factory=dict)  # checksums of the local model that it starts from
 
     @classmethod
     def read(cls, path: Path) -> "Job":
@@ -33,12 +34,13 @@ class Job:
         if not (path / JOB_FILE).exists():
             return cls(folder, replace(folder.read().config, resume=None))
         record = read_record(path / JOB_FILE)
-        return cls(folder, from_dict(Config, record["config"]), record["keep_checkpoints"], record["pruning"])
+        config = from_dict(Config, record["config"])
+        return cls(folder, config, record["keep_checkpoints"], record["pruning"], record.get("weights", {}))
 
     def write(self) -> None:
         self.folder.path.mkdir(parents=True, exist_ok=True)
         record = {"config": asdict(self.config), "keep_checkpoints": self.keep_checkpoints, "pruning": self.pruning}
-        write_record(self.folder.path / JOB_FILE, record)
+        write_record(self.folder.path / JOB_FILE, record | {"weights": self.weights})
 
     @property
     def status(self) -> str:

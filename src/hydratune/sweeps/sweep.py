@@ -27,6 +27,7 @@ from hydratune.launching.placement import launched_placement
 from hydratune.runs.folder import FINISHED, RunFolder
 from hydratune.settings import settled
 from hydratune.storage import locked
+from hydratune.sweeps.inputs import Inputs
 from hydratune.sweeps.job import Job, find_jobs
 
 log = logging.getLogger(__name__)
@@ -80,7 +81,7 @@ class Sweep:
         self.is_dry_run = getattr(launcher, "is_dry_run", False)
         self.jobs = {job.folder.path: job for job in find_jobs(self.folder)}
         self.requested: dict[Path, Job] = {}
-        self._checked_rows: dict[str, dict[str, str]] = {}
+        self.inputs = Inputs(self.jobs.values())
 
     def parsed_arguments(self) -> list[Override]:
         return OverridesParser.create(config_loader=self.context.config_loader).parse_overrides(self.arguments)
@@ -135,8 +136,9 @@ class Sweep:
         due = {}
         for point, job in zip(points, jobs, strict=True):
             self.requested[job.folder.path] = job
+            if not job.config.resume:
+                self.inputs.check_unchanged(job.config)
             if job.status in FINISHED and not job.config.resume:
-                self._check_same_rows(job)
                 if not self.is_dry_run:
                     Job.read(job.folder.path).tidy()  # it may have been stopped just before
             else:
@@ -146,6 +148,7 @@ class Sweep:
         batch = []
         for point, job in due.values():
             if not self.is_dry_run:
+                job.weights = self.inputs.weights_of(job.config.model.name)
                 job.write()
                 job.folder.clear_failure()  # or one that never starts would show its old error
             place = {"dir": self.folder, "subdir": job.folder.path.relative_to(self.folder)}
@@ -164,16 +167,3 @@ class Sweep:
                 if path not in self.jobs and not path.exists():
                     return self.jobs.setdefault(path, Job(RunFolder(path), point.config))
         raise AssertionError
-
-    def _check_same_rows(self, job: Job) -> None:
-        """Or a file edited since would be reported with its old scores."""
-        from hydratune.training.dataset import read_splits
-
-        data = job.config.data
-        if repr(data) not in self._checked_rows:
-            self._checked_rows[repr(data)] = read_splits(data).fingerprints
-        if self._checked_rows[repr(data)] != job.folder.read().fingerprints:
-            raise UserError(
-                f"The rows at {data.path} have changed since {job.folder.path} was trained. "
-                "Restore them, or choose another hydra.sweep.dir."
-            )
