@@ -90,8 +90,7 @@ def compare(names: list[str], modes: list[str], steps: int, folder: Path, tests:
     """Compiling takes minutes and timing seconds, so all warm up at once, and are then timed one at a time."""
     write_random_models(folder, {WORKLOADS[name].model for name in names})
     shared = ["--data", BUNDLE / "data", "--models", folder, "--steps", steps, "--turns", 1 + ROUNDS]
-    programs = {"hydratune": ["ours.py"], "cuda_graphs": ["ours.py", "hardware.cuda_graphs=true"]}
-    programs |= {mode: ["peer.py", "--mode", mode] for mode in modes}
+    programs = {"hydratune": ["ours.py"]} | {mode: ["peer.py", "--mode", mode] for mode in modes}
     contestants = {
         (name, side): Contestant(script(program, name, *options, *shared), folder / f"{name}-{side}.log")
         for name in names

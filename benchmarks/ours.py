@@ -3,6 +3,7 @@
 import argparse
 from itertools import islice
 
+import torch
 from measure import Laps, add_laps
 from workloads import WORKLOADS, add_locations, located
 
@@ -38,7 +39,9 @@ def main() -> None:
             for step in islice(plan.dataset.feed.steps(after=0), args.steps or work.steps):
                 strategy.train_step(step, work.lr)
                 tokens += len(step.batch.ids)
-            laps.end(tokens, peak_gb=max(ranks.gather(peak_host_memory_gb())))
+            graphs = getattr(strategy, "graphs", None)  # given up when the card's memory runs out
+            recorded = {"graphs": len(graphs.recordings) if graphs else 0} if torch.cuda.is_available() else {}
+            laps.end(tokens, peak_gb=max(ranks.gather(peak_host_memory_gb())), **recorded)
 
 
 if __name__ == "__main__":

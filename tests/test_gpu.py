@@ -35,9 +35,9 @@ from test_packed import CASES, GPU, LENGTHS, build, gradients, our_outputs, stoc
 from test_steps import start
 
 pytestmark = GPU
-CUDA = ["hardware.device=cuda", "hardware.precision=auto"]
-GRAPHS = [*CUDA, "hardware.cuda_graphs=true"]
-EITHER_WAY = pytest.mark.parametrize("hardware", [CUDA, GRAPHS], ids=["windows", "graphs"])
+GRAPHS = ["hardware.device=cuda", "hardware.precision=auto"]
+WINDOWS = [*GRAPHS, "hardware.cuda_graphs=false"]
+EITHER_WAY = pytest.mark.parametrize("hardware", [WINDOWS, GRAPHS], ids=["windows", "graphs"])
 
 
 @pytest.fixture

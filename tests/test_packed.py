@@ -51,7 +51,11 @@ def build(family, language, device="cpu", lora=False):
     model = (hf.AutoModelForCausalLM if language else hf.AutoModelForSequenceClassification).from_config(config)
     if lora:
         kind, conv = "CAUSAL_LM" if language else "SEQ_CLS", family == "gpt2"
-        peft.get_peft_model(model, peft.LoraConfig(task_type=kind, target_modules="all-linear", fan_in_fan_out=conv))
+        fresh = ["pre_classifier"] if family == "distilbert" else None  # as in a run
+        settings = peft.LoraConfig(
+            task_type=kind, target_modules="all-linear", fan_in_fan_out=conv, modules_to_save=fresh
+        )
+        peft.get_peft_model(model, settings)
     for name, parameter in model.named_parameters():
         if parameter.ndim == 1 or "lora_B" in name:  # as drawn, they are all zeros or ones
             parameter.data += 0.1 * torch.randn_like(parameter)

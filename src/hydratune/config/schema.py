@@ -116,7 +116,7 @@ class HardwareConfig:
     micro_batch_tokens: int | None = None
     activation_checkpointing: bool = False
     packed: bool = True
-    cuda_graphs: bool = False
+    cuda_graphs: bool = True
     threads: int | None = None
     deterministic: bool = False
 
