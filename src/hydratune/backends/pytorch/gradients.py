@@ -50,9 +50,19 @@ def add_gradient(parameter: Tensor, gradient: Tensor) -> None:
         parameter.grad.add_(gradient)
 
 
+def can_add_product(factor: Tensor) -> bool:
+    """Only cuBLAS sums half-precision factors into an fp32 result, and torch lets it from Ampere on."""
+    if factor.dtype == torch.float32:
+        return True
+    return factor.is_cuda and not torch.version.hip and torch.cuda.get_device_capability(factor.device) >= (8, 0)
+
+
 def add_product(parameter: Tensor, left: Tensor, right: Tensor) -> None:
     """`add_gradient(parameter, left @ right)`, with the product never stored."""
     if parameter.grad is None:
-        parameter.grad = left @ right
+        parameter.grad = torch.zeros_like(parameter)
+    total, kept = parameter.grad, 0 if vars(parameter).pop(STALE, False) else 1
+    if left.dtype == total.dtype:
+        total.addmm_(left, right, beta=kept)
     else:
-        parameter.grad.addmm_(left, right, beta=0 if vars(parameter).pop(STALE, False) else 1)
+        torch.addmm(total, left, right, total.dtype, beta=kept, out=total)

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
-from hydratune.backends.pytorch.gradients import add_gradient, add_product
+from hydratune.backends.pytorch.gradients import add_gradient, add_product, can_add_product
 from hydratune.backends.pytorch.packed import onednn
 from hydratune.backends.pytorch.packed.dropout import dropout
 from hydratune.backends.pytorch.packed.pack import Pack
@@ -53,7 +53,7 @@ class Projection:
             return (inputs_TC.T, grad_TC) if self.transposed else (grad_TC.T, inputs_TC)
 
         axis = int(self.transposed)
-        if grad_TC.dtype == torch.float32 and not onednn.serves(grad_TC.device, grad_TC.dtype):
+        if can_add_product(grad_TC) and not onednn.serves(grad_TC.device, grad_TC.dtype):
             for weight, part_TC in zip(self.weights, grad_TC.split(self.widths, dim=1), strict=True):
                 add_product(weight, *factors(part_TC[:, : weight.shape[axis]]))
         else:
