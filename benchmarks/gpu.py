@@ -28,7 +28,7 @@ from workloads import REFERENCE, WORKLOADS, read
 BUNDLE, ROOT = HERE / "bundle", HERE.parent
 SAMPLE_ROWS, REQUIRED, ROUNDS = 5000, 2.0, 3
 WARM_UP_SECONDS, LIMIT_SECONDS = 300, 520
-TESTS = ["tests/test_gpu.py", "tests/test_packed.py", "tests/test_steps.py", "-k", "cuda or gpu"]
+TESTS = [*(f"tests/test_{name}.py" for name in ("gpu", "fused", "packed", "steps")), "-k", "cuda or gpu"]
 
 
 def make_bundle(data: Path) -> None:

@@ -2,7 +2,10 @@ import logging
 import os
 
 import pytest
+import torch
 
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when anything first imports Triton
 pytest.register_assert_rewrite("helpers")
 
 from helpers import RECIPE, ROOT, train, write_model  # noqa: E402

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from hydratune.backends.pytorch import fused
 from hydratune.backends.pytorch.devices import to_device
 from hydratune.data.tokens import Tokens
 from hydratune.strategy import Objective
@@ -43,7 +44,12 @@ class SummedLoss:
 
 def token_losses(logits_RV: Tensor, targets_R: Tensor) -> Tensor:
     """The cross-entropy of each row. In training it uses the logits up."""
-    return _CrossEntropy.apply(logits_RV, targets_R.clamp(min=0)).where(targets_R >= 0, 0)
+    cross_entropy = _CrossEntropy.apply
+    if fused.serves(logits_RV.device):
+        from hydratune.backends.pytorch.fused.cross_entropy import CrossEntropy
+
+        cross_entropy = CrossEntropy.apply
+    return cross_entropy(logits_RV, targets_R.clamp(min=0)).where(targets_R >= 0, 0)
 
 
 class _CrossEntropy(torch.autograd.Function):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from hydratune.backends.pytorch import fused
 from hydratune.backends.pytorch.packed.attention import Attention
 from hydratune.backends.pytorch.packed.dropout import dropout
 from hydratune.backends.pytorch.packed.pack import Pack
@@ -64,15 +65,29 @@ class Block:
 
     def __call__(self, hidden_TC: Tensor, pack: Pack, read_only: bool) -> Tensor:
         """With `read_only`, for the last block, all after attention is computed only for the rows the head reads."""
-        qkv_TC = self.qkv(self.attention_norm(hidden_TC) if self.pre_norm else hidden_TC, pack)
-        mixed_TC = self.attention_out(self.attention(qkv_TC, pack, read_only), pack)
+        inputs_TC = hidden_TC
+        if self.pre_norm:
+            hidden_TC, inputs_TC = self._add_and_norm(hidden_TC, None, self.attention_norm, pack)
+        mixed_TC = self.attention_out(self.attention(self.qkv(inputs_TC, pack), pack, read_only), pack)
+        mixed_TC = dropout(mixed_TC, pack.rate(self.attention_out_dropout))
         if read_only:
             hidden_TC = hidden_TC.index_select(0, pack.read_R)
-        hidden_TC = hidden_TC + dropout(mixed_TC, pack.rate(self.attention_out_dropout))
-        if self.pre_norm:
-            return hidden_TC + self._feed_forward(self.mlp_norm(hidden_TC), pack)
-        hidden_TC = self.attention_norm(hidden_TC)
-        return self.mlp_norm(hidden_TC + self._feed_forward(hidden_TC, pack))
+        middle_norm = self.mlp_norm if self.pre_norm else self.attention_norm
+        hidden_TC, inputs_TC = self._add_and_norm(hidden_TC, mixed_TC, middle_norm, pack)
+        fed_TC = self._feed_forward(inputs_TC, pack)
+        return hidden_TC + fed_TC if self.pre_norm else self._add_and_norm(hidden_TC, fed_TC, self.mlp_norm, pack)[0]
+
+    def _add_and_norm(
+        self, hidden_TC: Tensor, branch_TC: Tensor | None, norm: Layer, pack: Pack
+    ) -> tuple[Tensor, Tensor]:
+        """The residual stream with the branch added, and what the next branch reads."""
+        if type(norm) is nn.LayerNorm and pack.dtype != torch.float32 and fused.serves(hidden_TC.device):
+            from hydratune.backends.pytorch.fused.layer_norm import AddAndNorm
+
+            return AddAndNorm.apply(hidden_TC, branch_TC, norm.weight, norm.bias, norm.eps, self.pre_norm, pack.dtype)
+        sum_TC = hidden_TC if branch_TC is None else hidden_TC + branch_TC
+        normed_TC = norm(sum_TC)
+        return sum_TC if self.pre_norm else normed_TC, normed_TC
 
     def _feed_forward(self, hidden_TC: Tensor, pack: Pack) -> Tensor:
         inner_TC = self.up(hidden_TC, pack)
