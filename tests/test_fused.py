@@ -55,16 +55,17 @@ def test_add_and_norm(monkeypatch, device, dtype, pre_norm, has_branch, has_bias
     monkeypatch.setattr(layer_norm, "PARTS", 3)
     torch.manual_seed(0)
     hidden, branch = (torch.randn(2, 7, 48, device=device) + 3).requires_grad_()
-    weight, bias = torch.randn(2, 48, device=device).requires_grad_(trains)
+    weight, bias = (torch.randn(48, device=device, requires_grad=trains) for _ in range(2))
     inputs = [hidden, branch.to(dtype) if has_branch else None, weight, bias if has_bias else None]
     wide = in_fp64(*inputs)
     total = wide[0] + wide[1] if has_branch else wide[0]
     normed = functional.layer_norm(total, (48,), *wide[2:], eps=0.1)
     exact = (total if pre_norm else normed, normed)[:outputs]
-    found = layer_norm.AddAndNorm.apply(*inputs, 0.1, pre_norm, dtype)[:outputs]
+    found = layer_norm.AddAndNorm.apply(*inputs, 0.1, pre_norm, dtype, lambda work: work())[:outputs]
     grads = [torch.randn(48, 7, device=device).to(each.dtype).T for each in found]
     wanted = [place for place, each in enumerate(inputs) if each is not None and each.requires_grad]
-    found += torch.autograd.grad(found, [inputs[place] for place in wanted], grads)
+    torch.autograd.backward(found, grads, inputs=[inputs[place] for place in wanted])
+    found += tuple(inputs[place].grad for place in wanted)
     exact += torch.autograd.grad(exact, [wide[place] for place in wanted], grads)
     for pair in zip(found, exact, strict=True):
         assert_rounded(*pair)
@@ -89,7 +90,7 @@ def test_a_gpu_without_a_c_compiler_goes_without(monkeypatch, caplog, device):
         raise RuntimeError("Failed to find C compiler.")
 
     assert fused.serves(torch.device(device)) == (device == "cuda")
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    monkeypatch.setattr(fused, "is_ampere_or_later", lambda _: True)
     monkeypatch.setattr(cross_entropy.CrossEntropy, "apply", fail)
-    assert not fused.serves.__wrapped__(torch.device("cuda"))
-    assert "Triton cannot run here" in caplog.text
+    assert not fused.serves.__wrapped__(torch.device(device))
+    assert "steps are slower: Failed to find C compiler." in caplog.text

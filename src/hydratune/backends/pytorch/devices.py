@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 import numpy as np
 import torch
@@ -35,6 +36,11 @@ def pick_precision(hardware: HardwareConfig, device: torch.device) -> str:
     if device.type in CARDS:
         return "bf16" if torch.get_device_module(device).is_bf16_supported(including_emulation=False) else "fp16"
     return "bf16" if device.type == "cpu" and cpu_has_bf16() else "fp32"
+
+
+@cache
+def is_ampere_or_later(device: torch.device) -> bool:
+    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 @contextmanager

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from hydratune.backends.pytorch.devices import is_ampere_or_later
+
 STALE = "holds_last_steps_gradient"
 ADD_ROWS = 1024
 NORM_BLOCK = 1 << 22
@@ -52,9 +54,7 @@ def add_gradient(parameter: Tensor, gradient: Tensor) -> None:
 
 def can_add_product(factor: Tensor) -> bool:
     """Only cuBLAS sums half-precision factors into an fp32 result, and torch lets it from Ampere on."""
-    if factor.dtype == torch.float32:
-        return True
-    return factor.is_cuda and not torch.version.hip and torch.cuda.get_device_capability(factor.device) >= (8, 0)
+    return factor.dtype == torch.float32 or is_ampere_or_later(factor.device)
 
 
 def add_product(parameter: Tensor, left: Tensor, right: Tensor) -> None:

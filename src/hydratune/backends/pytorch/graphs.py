@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from hydratune.backends.pytorch.side_stream import SideStream
+
 MAX_GRAPHS = 256
 
 
@@ -23,6 +25,7 @@ class Graphs:
         self.recordings: dict[Hashable, Recording] = {}
         self._seen: set[Hashable] = set()
         self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        self.side_stream = SideStream()
 
     def run(self, work: Callable[[], Tensor], inputs: list[Tensor], variant: Hashable) -> Tensor:
         """The result of `work`, which holds until the next call.

@@ -86,12 +86,14 @@ class SingleDevice(Scorer):
         pack = network.pack(rows)
         assert isinstance(pack, FlashPack)
         targets = targets_of(rows, len(pack.read_R), self.device)
+        pack.side_stream = side_stream = self.graphs.side_stream
 
         def work() -> Tensor:
             network.weights_changed()  # so that the graph refreshes the weights' copies itself
             try:
                 return backpropagate(network.run(pack), targets)
             finally:
+                side_stream.finish()
                 network.weights_changed()  # some of them are in memory that other graphs use
 
         return self.graphs.run(work, [*pack.uploads, targets, count], (pack.size, len(rows), pack.longest))

@@ -5,6 +5,7 @@ from functools import cache
 
 import torch
 
+from hydratune.backends.pytorch.devices import is_ampere_or_later
 from hydratune.errors import first_line
 
 log = logging.getLogger(__name__)
@@ -15,7 +16,7 @@ OPTIONS = {"enable_fp_fusion": True}  # Triton is about to change its default, a
 @cache
 def serves(device: torch.device) -> bool:
     """Whether they can run there. Ask before importing this package's modules."""
-    if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
+    if not is_ampere_or_later(device):
         return False
     try:  # Triton must be installed, find a C compiler, and know the card
         from hydratune.backends.pytorch.fused.cross_entropy import CrossEntropy

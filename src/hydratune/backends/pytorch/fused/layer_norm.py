@@ -1,5 +1,7 @@
 """A residual sum, its LayerNorm and the cast to half precision, in one pass each way."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,12 +10,16 @@ import triton.language as tl
 from torch import Tensor
 
 from hydratune.backends.pytorch.fused import OPTIONS
+from hydratune.backends.pytorch.gradients import add_gradient
 
 PARTS = 512  # of the weights' gradient: enough to fill a GPU, and summed in a fixed order
 
 
 class AddAndNorm(torch.autograd.Function):
-    """Returns the fp32 stream, which is the sum if `pre_norm` and else its norm, and the norm in `dtype`."""
+    """Returns the fp32 stream, which is the sum if `pre_norm` and else its norm, and the norm in `dtype`.
+
+    The gradients of `weight` and `bias` are added straight to theirs, by work that is handed to `aside`.
+    """
 
     @staticmethod
     def forward(
@@ -25,13 +31,14 @@ class AddAndNorm(torch.autograd.Function):
         epsilon: float,
         pre_norm: bool,
         dtype: torch.dtype,
+        aside: Callable[[Callable[[], None]], None],
     ) -> tuple[Tensor, Tensor]:
         hidden_TC, branch_TC = _dense(hidden_TC, branch_TC)
         sum_TC = hidden_TC if branch_TC is None else torch.empty_like(hidden_TC)
         normed_TC, half_TC = None if pre_norm else torch.empty_like(sum_TC), torch.empty_like(sum_TC, dtype=dtype)
         ctx.sizes = (epsilon, len(weight), triton.next_power_of_2(len(weight)))
         _forward[(len(sum_TC),)](hidden_TC, branch_TC, weight, bias, sum_TC, normed_TC, half_TC, *ctx.sizes, **OPTIONS)
-        ctx.pre_norm, ctx.dtype = pre_norm, dtype
+        ctx.pre_norm, ctx.dtype, ctx.aside, ctx.parameters = pre_norm, dtype, aside, (weight, bias)
         ctx.save_for_backward(sum_TC, weight)
         ctx.set_materialize_grads(False)
         return sum_TC if normed_TC is None else normed_TC, half_TC
@@ -45,8 +52,15 @@ class AddAndNorm(torch.autograd.Function):
         parts_P2C = weight.new_empty(*grid, 2, len(weight)) if needed[2] or needed[3] else None
         results = (hidden_TC, branch_TC, parts_P2C)
         _backward[grid](sum_TC, weight, *_dense(*grads), *results, len(sum_TC), ctx.pre_norm, *ctx.sizes, **OPTIONS)
-        weight, bias = (None, None) if parts_P2C is None else parts_P2C.sum(0)
-        return hidden_TC, branch_TC, weight, bias if needed[3] else None, None, None, None
+        if parts_P2C is not None:
+            ctx.aside(partial(_add_gradients, ctx.parameters, parts_P2C))
+        return hidden_TC, branch_TC, *[None] * 6
+
+
+def _add_gradients(parameters: tuple[Tensor, Tensor | None], parts_P2C: Tensor) -> None:
+    for parameter, gradient in zip(parameters, parts_P2C.sum(0), strict=True):
+        if parameter is not None and parameter.requires_grad:
+            add_gradient(parameter, gradient)
 
 
 def _dense(*tensors: Tensor | None) -> list[Any]:

@@ -1,5 +1,6 @@
 """A stock model run on packed examples."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from hydratune.backends.pytorch.packed import flash
 from hydratune.backends.pytorch.packed.families import FAMILIES
 from hydratune.backends.pytorch.packed.pack import CpuPack, Pack, WindowedPack
+from hydratune.backends.pytorch.packed.parts import Residual
 from hydratune.backends.pytorch.packed.projection import Projection
 from hydratune.data.tokens import Tokens
 
@@ -55,13 +57,18 @@ class PackedNetwork:
         return MAX_LAUNCH_BOUND_WORK / sum(weight.numel() for weight in self.blocks[0].stock.parameters())
 
     def run_blocks(self, hidden_TC: Tensor, pack: Pack, indices: range) -> Tensor:
+        residual = Residual(hidden_TC)
         for index in indices:
             block, is_last = self.blocks[index], index == len(self.blocks) - 1
-            if self.recompute and pack.training:
-                hidden_TC = checkpoint(block, hidden_TC, pack, is_last, use_reentrant=False)
+            if pack.side_stream:
+                pack.side_stream.finish()
+                if not is_last:
+                    pack.side_stream.start(partial(self.blocks[index + 1].copy_weights, self.dtype))
+            if self.recompute and pack.training:  # whole, so that one tensor is kept
+                residual = checkpoint(block, Residual(residual.whole()), pack, is_last, use_reentrant=False)
             else:
-                hidden_TC = block(hidden_TC, pack, is_last)
-        return hidden_TC
+                residual = block(residual, pack, is_last)
+        return residual.whole()
 
     def weights_changed(self) -> None:
         for projection in self.projections:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from hydratune.backends.pytorch.devices import to_device
 from hydratune.backends.pytorch.packed.windows import lay_out, round_up
+from hydratune.backends.pytorch.side_stream import SideStream
 from hydratune.data.tokens import Tokens
 
 TOKEN_STEP = 16
@@ -24,6 +25,7 @@ class Pack:
         """`read` lists the tokens that the head reads."""
         self.device, self.dtype, self.training = device, dtype, training
         self.uploads: list[Tensor] = []  # every other tensor here is a view of one of these
+        self.side_stream: SideStream | None = None  # whoever sets it must finish it
         self._shared: dict[Hashable, Any] = {}
         self.size = self.rounded(len(rows.ids))
         by_token = [self._filled(values) for values in (rows.ids, rows.marks, rows.positions)]
@@ -41,6 +43,13 @@ class Pack:
         if key not in self._shared:
             self._shared[key] = build()
         return self._shared[key]
+
+    def aside(self, work: Callable[[], None]) -> None:
+        """For work whose results nothing else in the pass touches."""
+        if self.side_stream:
+            self.side_stream.start(work)
+        else:
+            work()
 
     def rate(self, dropout: float) -> float:
         return dropout if self.training else 0.0

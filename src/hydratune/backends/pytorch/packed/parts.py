@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -40,6 +40,17 @@ class Embedding:
         return dropout(self.norm(hidden_TC) if self.norm else hidden_TC, pack.rate(self.dropout))
 
 
+class Residual(NamedTuple):
+    """The residual stream between blocks, in the form that spares the next one a pass through memory."""
+
+    hidden_TC: Tensor
+    unadded_TC: Tensor | None = None  # a pre-norm block's last branch, which the next norm adds
+    copy_TC: Tensor | None = None  # of a post-norm block's result, which its norm may have cast already
+
+    def whole(self) -> Tensor:
+        return self.hidden_TC if self.unadded_TC is None else self.hidden_TC + self.unadded_TC
+
+
 @dataclass
 class Block:
     """Attention, then a feed-forward network. The residual stream and the norms stay in fp32, as under autocast."""
@@ -63,11 +74,12 @@ class Block:
     def projections(self) -> list[Projection]:
         return [self.qkv, self.attention_out, self.up, self.down]
 
-    def __call__(self, hidden_TC: Tensor, pack: Pack, read_only: bool) -> Tensor:
+    def __call__(self, residual: Residual, pack: Pack, read_only: bool) -> Residual:
         """With `read_only`, for the last block, all after attention is computed only for the rows the head reads."""
-        inputs_TC = hidden_TC
+        hidden_TC, unadded_TC, copy_TC = residual
+        inputs_TC = hidden_TC if copy_TC is None else copy_TC
         if self.pre_norm:
-            hidden_TC, inputs_TC = self._add_and_norm(hidden_TC, None, self.attention_norm, pack)
+            hidden_TC, inputs_TC = self._add_and_norm(hidden_TC, unadded_TC, self.attention_norm, pack)
         mixed_TC = self.attention_out(self.attention(self.qkv(inputs_TC, pack), pack, read_only), pack)
         mixed_TC = dropout(mixed_TC, pack.rate(self.attention_out_dropout))
         if read_only:
@@ -75,7 +87,17 @@ class Block:
         middle_norm = self.mlp_norm if self.pre_norm else self.attention_norm
         hidden_TC, inputs_TC = self._add_and_norm(hidden_TC, mixed_TC, middle_norm, pack)
         fed_TC = self._feed_forward(inputs_TC, pack)
-        return hidden_TC + fed_TC if self.pre_norm else self._add_and_norm(hidden_TC, fed_TC, self.mlp_norm, pack)[0]
+        if self.pre_norm:
+            return Residual(hidden_TC, unadded_TC=fed_TC)
+        hidden_TC, copy_TC = self._add_and_norm(hidden_TC, fed_TC, self.mlp_norm, pack)
+        return Residual(hidden_TC, copy_TC=copy_TC)
+
+    @torch.no_grad()
+    def copy_weights(self, dtype: torch.dtype) -> None:
+        """Ahead of the first product, which would do it otherwise."""
+        for projection in self.projections:
+            projection.matrix(dtype)
+            projection.bias(dtype)
 
     def _add_and_norm(
         self, hidden_TC: Tensor, branch_TC: Tensor | None, norm: Layer, pack: Pack
@@ -84,7 +106,8 @@ class Block:
         if type(norm) is nn.LayerNorm and pack.dtype != torch.float32 and fused.serves(hidden_TC.device):
             from hydratune.backends.pytorch.fused.layer_norm import AddAndNorm
 
-            return AddAndNorm.apply(hidden_TC, branch_TC, norm.weight, norm.bias, norm.eps, self.pre_norm, pack.dtype)
+            settings = (norm.eps, self.pre_norm, pack.dtype, pack.aside)
+            return AddAndNorm.apply(hidden_TC, branch_TC, norm.weight, norm.bias, *settings)
         sum_TC = hidden_TC if branch_TC is None else hidden_TC + branch_TC
         normed_TC = norm(sum_TC)
         return sum_TC if self.pre_norm else normed_TC, normed_TC

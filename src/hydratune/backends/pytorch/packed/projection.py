@@ -30,7 +30,7 @@ class Projection:
 
     def __call__(self, inputs_TC: Tensor, pack: Pack) -> Tensor:
         inputs_TC = inputs_TC.to(pack.dtype)
-        outputs_TC = _Linear.apply(self, inputs_TC, self.bases[0].weight)
+        outputs_TC = _Linear.apply(self, pack, inputs_TC, self.bases[0].weight)
         return self._add_adapters(outputs_TC, inputs_TC, pack) if self.adapted else outputs_TC
 
     @property
@@ -48,7 +48,10 @@ class Projection:
     def product(self, inputs_TC: Tensor) -> Tensor:
         return onednn.linear(inputs_TC, self.matrix(inputs_TC.dtype), self.bias(inputs_TC.dtype))
 
-    def add_gradients(self, inputs_TC: Tensor, grad_TC: Tensor) -> None:
+    def learn(self, inputs_TC: Tensor, grad_TC: Tensor, pack: Pack) -> None:
+        pack.aside(lambda: self._add_gradients(inputs_TC, grad_TC))
+
+    def _add_gradients(self, inputs_TC: Tensor, grad_TC: Tensor) -> None:
         def factors(grad_TC: Tensor) -> tuple[Tensor, Tensor]:
             return (inputs_TC.T, grad_TC) if self.transposed else (grad_TC.T, inputs_TC)
 
@@ -124,6 +127,9 @@ class VocabularyProjection(Projection):
         logits_RV[:, self.words :] = -torch.inf
         return logits_RV
 
+    def learn(self, inputs_TC: Tensor, grad_TC: Tensor, pack: Pack) -> None:
+        self._add_gradients(inputs_TC, grad_TC)  # not aside: a tied embedding adds to the same gradient
+
     def _joined(self, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
         weight = self.weights[0].detach()
         out = weight.new_zeros(self.widths[0], weight.shape[1], dtype=dtype) if out is None else out
@@ -138,16 +144,16 @@ class _Linear(torch.autograd.Function):
     """Computes with a copy of the weights, and adds their gradients straight to the fp32 originals'."""
 
     @staticmethod
-    def forward(ctx: Any, projection: Projection, inputs_TC: Tensor, weight: Tensor) -> Tensor:
+    def forward(ctx: Any, projection: Projection, pack: Pack, inputs_TC: Tensor, weight: Tensor) -> Tensor:
         """`weight` only tells autograd whether there is anything to train."""
-        ctx.projection = projection
+        ctx.projection, ctx.pack = projection, pack
         if projection.trains:
             ctx.save_for_backward(inputs_TC)
         return projection.product(inputs_TC)
 
     @staticmethod
-    def backward(ctx: Any, grad_TC: Tensor) -> tuple[None, Tensor, None]:
+    def backward(ctx: Any, grad_TC: Tensor) -> tuple[None, None, Tensor, None]:
         projection = ctx.projection
         if projection.trains:
-            projection.add_gradients(ctx.saved_tensors[0], grad_TC)
-        return None, onednn.linear(grad_TC, projection.matrix(grad_TC.dtype, backward=True)), None
+            projection.learn(ctx.saved_tensors[0], grad_TC, ctx.pack)
+        return None, None, onednn.linear(grad_TC, projection.matrix(grad_TC.dtype, backward=True)), None
