@@ -23,6 +23,7 @@ from helpers import (
     write_csv,
     write_questions,
 )
+from hydratune.backends.pytorch import side_stream
 from hydratune.backends.pytorch.ddp import DataParallel
 from hydratune.backends.pytorch.devices import torch_settings
 from hydratune.backends.pytorch.packed.attention import Attention
@@ -122,6 +123,19 @@ def test_graphs_change_no_bit_of_a_run_with_dropout(models, tmp_path, family, ov
         assert np.array_equal(*(each.score(plan.dataset.tokens["valid"]) for each in (graphed, plain)))
     assert len(graphed.graphs.recordings) > 1
     torch.testing.assert_close(graphed.parameters, plain.parameters, atol=0, rtol=0)
+
+
+@pytest.mark.usefixtures("deterministic")
+@pytest.mark.parametrize("unfinished", [2, side_stream.MAX_UNFINISHED])
+@pytest.mark.parametrize("family", ["bert", "gpt2"])
+def test_a_lagging_side_stream_changes_no_bit(models, tmp_path, monkeypatch, family, unfinished):
+    """A tiny model's kernels end too soon to show a missing wait, or memory that is reused too early."""
+    (plan, lagging, _), (_, plain, _) = (start(models(family), *data_for(family, tmp_path), *GRAPHS) for _ in range(2))
+    plain.graphs, start_work = None, lagging.graphs.side_stream.start
+    lagging.graphs.side_stream.start = lambda work: start_work(lambda: (torch.cuda._sleep(2_000_000), work()))
+    monkeypatch.setattr(side_stream, "MAX_UNFINISHED", unfinished)
+    assert run_steps(plan, lagging) == run_steps(plan, plain)
+    torch.testing.assert_close(lagging.parameters, plain.parameters, atol=0, rtol=0)
 
 
 @pytest.mark.usefixtures("deterministic")

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-MAX_UNFINISHED = 6  # a block's worth: each holds on to the memory that it reads
+MAX_UNFINISHED = 16  # under three blocks' worth, since each holds on to the memory that it reads
 
 
 class SideStream:
