@@ -87,6 +87,16 @@ def demo_rows(split="train"):
         return list(csv.DictReader(file))
 
 
+def word_pieces(texts, special):
+    """The same every time. Left to itself, the trainer numbers the ## letters at random and breaks ties by number."""
+    letters = sorted({f"##{letter}" for text in texts for word in text.split() for letter in word[1:]})
+    learner = Tokenizer(models.WordPiece())
+    learner.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    trainer = trainers.WordPieceTrainer(vocab_size=VOCABULARY, special_tokens=[*special, *letters])
+    learner.train_from_iterator(texts, trainer)
+    return learner.get_vocab()
+
+
 def write_model(family, folder):
     texts = [row["text"] for row in demo_rows()]
     if is_decoder(family) and family != "gpt2-wordpiece":
@@ -100,11 +110,8 @@ def write_model(family, folder):
     else:
         names = ("unk", "pad", "cls", "sep") if family == "roberta" else ("pad", "unk", "cls", "sep")
         special = {f"{name}_token": f"[{name.upper()}]" for name in names}
-        core = Tokenizer(models.WordPiece(unk_token="[UNK]"))
+        core = Tokenizer(models.WordPiece(word_pieces(texts, special.values()), unk_token="[UNK]"))
         core.pre_tokenizer, core.decoder = pre_tokenizers.BertPreTokenizer(), decoders.WordPiece()
-        core.train_from_iterator(
-            texts, trainers.WordPieceTrainer(vocab_size=VOCABULARY, special_tokens=[*special.values()])
-        )
         core.post_processor = processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
         inputs = ["input_ids", "attention_mask", *["token_type_ids"] * (family in ("bert", "gpt2-wordpiece"))]
         tokenizer = hf.PreTrainedTokenizerFast(tokenizer_object=core, model_input_names=inputs, **special)
