@@ -102,7 +102,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before_and_is_not_kept(models
     assert_identical_runs(tmp_path, unbroken)
 
 
-def test_a_run_stopped_in_the_test_split_scores_only_the_rest(models, tmp_path, monkeypatch):
+def test_a_run_stopped_in_the_test_split_scores_only_the_rest(models, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(evaluation, "SCORE_TOKENS", 1)  # a row at a time
     monkeypatch.setattr(scored, "SAVE_SECONDS", 0)
     recipe, whole, stopped = [models("bert"), "trainer.max_steps=2"], tmp_path / "whole", tmp_path / "stopped"
@@ -117,6 +117,7 @@ def test_a_run_stopped_in_the_test_split_scores_only_the_rest(models, tmp_path, 
     monkeypatch.setattr(SingleDevice, "score", counted)
     with pytest.raises(KeyboardInterrupt):
         train(stopped, *recipe)
+    assert f"Continue with: resume={stopped}" in capsys.readouterr().out
     before = len(calls)
     train(None, *recipe, f"resume={stopped}")
     assert sum(calls[before:]) == counts["test"] - 25

@@ -22,7 +22,7 @@ from hydratune.launching import slurm
 from hydratune.launching.interrupts import Interrupts, handled_by
 from hydratune.launching.launch import RankLost, spawn
 from hydratune.launching.placement import ALONE, MSRUN, Placement, launched_placement
-from hydratune.reporting.console import print_result
+from hydratune.reporting.console import print_result, print_stop
 from hydratune.runs.checkpoints import Checkpoints
 from hydratune.runs.folder import RunFolder
 from hydratune.runs.trust import remember
@@ -136,7 +136,12 @@ class _Run:
                 _announce(plan, folder, strategy.describe(), ranks)
             ranks.gather(None)  # an earlier failure is cleared before any rank can record a new one
             session.seconds["preparing"] = time.monotonic() - started
-            return session.run(interrupts)
+            try:
+                return session.run(interrupts)
+            except KeyboardInterrupt:  # outside the training loop, or for the second time
+                if ranks.is_main:
+                    print_stop(session.progress.step, folder.path)
+                raise
 
 
 def _earlier_result(plan: Plan, folder: RunFolder) -> dict[str, Any] | None:

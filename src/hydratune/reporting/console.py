@@ -56,13 +56,17 @@ def print_metrics(splits: dict[str, dict[str, Any]]) -> None:
     print_table(["", *splits], ([name, *(metrics.get(name) for metrics in splits.values())] for name in names))
 
 
+def print_stop(step: int, folder: Path) -> None:
+    console().print(f"Stopped after step {step:,}. Continue with: resume={shlex.quote(str(folder))}")
+
+
 def print_result(result: dict[str, Any], folder: Path) -> None:
     out = console()
     if result["status"] == "pruned":
         out.print(f"Pruned after step {result['steps']:,}.")
         return
     if result["status"] != "completed":
-        out.print(f"Stopped after step {result['steps']:,}. Continue with: resume={shlex.quote(str(folder))}")
+        print_stop(result["steps"], folder)
         return
     out.print()
     print_metrics({split: result[split] for split in ("valid", "test") if result[split]})
